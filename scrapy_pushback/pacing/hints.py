@@ -1,0 +1,71 @@
+"""Read the waits that servers name in headers.
+
+Nothing here raises on a server's input: a value that makes no sense is no hint.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from datetime import timezone
+from email.utils import parsedate_to_datetime
+
+Headers = Mapping[str, Sequence[str]]
+"""Each lower-case header name with all of its values."""
+
+FOREVER = 1e9
+"""Seconds. Longer waits are clamped to this, so that no sum overflows."""
+
+_NUMBER = re.compile(r"[0-9]+(?:\.[0-9]+)?")
+# Nobody means a wait of thirty years, so numbers from here on are points in time.
+_EPOCH_SECONDS = 1e9
+_EPOCH_MILLISECONDS = 1e12
+
+
+def retry_after(headers: Headers, now: float) -> float | None:
+    """Return the longest wait that Retry-After names, in seconds."""
+    waits = [
+        wait
+        for value in headers.get("retry-after", ())
+        for wait in _waits_in(value, server_time(headers, now))
+    ]
+    longest = max(waits, default=0.0)
+    return longest if longest > 0 else None
+
+
+def parse_number(text: str) -> float | None:
+    text = text.strip()
+    return min(float(text), 1e18) if _NUMBER.fullmatch(text) else None
+
+
+def seconds_until(text: str, now: float) -> float | None:
+    """Read seconds, an epoch time in seconds or milliseconds, or a date."""
+    number = parse_number(text)
+    if number is None:
+        moment = _parse_date(text)
+        return None if moment is None else min(moment - now, FOREVER)
+    if number >= _EPOCH_MILLISECONDS:
+        number /= 1000
+    return min(number - now if number >= _EPOCH_SECONDS else number, FOREVER)
+
+
+def server_time(headers: Headers, now: float) -> float:
+    """Return the time on the server's clock, which need not agree with ours."""
+    for value in headers.get("date", ()):
+        if (moment := _parse_date(value)) is not None:
+            return moment
+    return now
+
+
+def _waits_in(value: str, now: float) -> list[float]:
+    # A proxy may fold repeated headers into one list, and dates have commas too.
+    parts = re.split(r"(?<![A-Za-z]),", value)
+    return [wait for part in parts if (wait := seconds_until(part, now)) is not None]
+
+
+def _parse_date(text: str) -> float | None:
+    try:
+        moment = parsedate_to_datetime(text.strip())
+        return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+    except (ValueError, OverflowError, IndexError, TypeError):
+        return None

@@ -1,0 +1,33 @@
+"""Decide when a host that only fails is given up."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+_NAMED_WAITS = 3
+
+
+@dataclass(slots=True)
+class Patience:
+    """One unbroken run of failures."""
+
+    last_failure: float
+    failing: float = 0.0
+    """Seconds since the run began in which the crawl wanted something of the host."""
+    excused: float = 0.0
+    """The part of `failing` that was waits which the host named."""
+    named_wait: float = 0.0
+    named_waits: int = 0
+    gives_up_at: float = math.inf
+
+    def fail(self, now: float, *, idle: float, named_wait: float, limit: float) -> None:
+        elapsed = max(0.0, now - self.last_failure - idle)
+        self.failing += elapsed
+        self.excused += min(self.named_wait, elapsed)
+        self.last_failure, self.named_wait = now, named_wait
+        self.named_waits += named_wait > 0
+        if self.named_waits >= _NAMED_WAITS and self.failing + named_wait >= limit:
+            self.gives_up_at = min(self.gives_up_at, now + max(0.0, limit - self.failing))
+        elif self.failing - self.excused >= limit:
+            self.gives_up_at = min(self.gives_up_at, now)

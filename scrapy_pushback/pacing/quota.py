@@ -1,0 +1,108 @@
+"""Stay inside the quotas that a host declares.
+
+A short window is spread evenly. A long one is spent at whatever pace the host
+otherwise allows and then waited out, since spreading a day's quota would make a
+crawl of ten pages take minutes.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from scrapy_pushback.pacing.quota_headers import MAX_QUOTAS, Quota
+
+LONGEST_SPREAD = 60.0
+# Resets come in whole seconds, so two readings of one window differ by up to this.
+_ROUNDING = 1.0
+_POLICY_MARGIN = 1.02
+
+
+@dataclass(slots=True)
+class Window:
+    remaining: float
+    ends: float
+    spread: bool
+    as_of: float
+    """When the request was sent that `remaining` was last read from."""
+    rounds_down: bool = False
+    renewed: bool = False
+
+    def read(self, quota: Quota, sent: float, now: float) -> None:
+        if sent < self.as_of:  # overtaken by a later request's answer
+            if now < self.ends:
+                self.remaining = min(self.remaining, quota.requests)
+            return
+        ends = now + quota.seconds
+        falling = quota.requests < self.remaining
+        if falling and abs(ends - self.ends) < _ROUNDING:
+            ends = min(ends, self.ends)  # the earliest reading is the least rounded
+        self.renewed |= quota.requests > self.remaining
+        self.rounds_down |= quota.seconds == 0
+        self.spread &= quota.seconds <= LONGEST_SPREAD
+        self.remaining, self.ends, self.as_of = quota.requests, ends, sent
+
+    @property
+    def renews(self) -> float:
+        return self.ends + (_ROUNDING if self.rounds_down or not self.spread else 0.0)
+
+    def due(self, last_send: float, in_flight: int) -> float:
+        available = self.remaining - in_flight
+        if last_send >= self.renews:  # the next answer will describe a new window
+            return math.inf if in_flight and available < 1 else 0.0
+        if available < 1:
+            return self.renews
+        if not self.spread:
+            return 0.0
+        # Until a renewal has been seen, the last request is kept for the very end of
+        # the window. Its answer shows which way the host rounds, without a refusal.
+        shares = available + 1 if self.renewed else available
+        return last_send + (self.ends - last_send) / shares
+
+
+@dataclass(slots=True)
+class DeclaredQuotas:
+    windows: dict[str, Window] = field(default_factory=dict)
+    policy_gap: float = 0.0
+
+    def read(self, quotas: tuple[Quota, ...], sent: float, now: float) -> None:
+        """Take in one answer, which may have declared nothing."""
+        balances = {quota.name for quota in quotas if not quota.is_policy}
+        for name, window in list(self.windows.items()):
+            if name in balances:
+                continue
+            window.remaining -= 1
+            if sent >= window.renews:
+                del self.windows[name]
+        if quotas:
+            self.policy_gap = 0.0
+        for quota in quotas:
+            self._read_one(quota, sent, now)
+
+    def _read_one(self, quota: Quota, sent: float, now: float) -> None:
+        short = quota.seconds <= LONGEST_SPREAD
+        if quota.is_policy and short:
+            gap = quota.seconds / quota.requests * _POLICY_MARGIN
+            self.policy_gap = max(self.policy_gap, min(gap, LONGEST_SPREAD))
+        elif quota.name in self.windows:
+            if not quota.is_policy:
+                self.windows[quota.name].read(quota, sent, now)
+        elif len(self.windows) < MAX_QUOTAS:
+            remaining = quota.requests - 1 if quota.is_policy else quota.requests
+            self.windows[quota.name] = Window(
+                remaining, now + quota.seconds, short, sent, quota.seconds == 0
+            )
+
+    def due(self, last_send: float, in_flight: int) -> float:
+        due = last_send + self.policy_gap
+        for window in self.windows.values():
+            due = max(due, window.due(last_send, in_flight))
+        return due
+
+    def spent_until(self) -> float:
+        return max((w.renews for w in self.windows.values() if w.remaining < 1), default=0.0)
+
+    def gap(self, last_send: float) -> float:
+        spread = [w for w in self.windows.values() if w.spread and w.remaining >= 1]
+        gaps = [window.due(last_send, 0) - last_send for window in spread]
+        return max([self.policy_gap, *gaps]) if math.isfinite(last_send) else self.policy_gap

@@ -1,0 +1,193 @@
+import math
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from scrapy_pushback.pacing.pace import HostPace
+from scrapy_pushback.pacing.quota_headers import Quota
+from scrapy_pushback.pacing.records import Fetch, Limits
+from scrapy_pushback.pacing.verdict import Answer, Verdict
+
+OK = Answer(Verdict.HEALTHY, "http_200", 200)
+HOP = Answer(Verdict.HOP, "http_302", 302)
+DEAD_LINK = Answer(Verdict.ERROR, "http_404", 404)
+SLOW_DOWN = Answer(Verdict.SLOW_DOWN, "http_429", 429)
+BLOCK = Answer(Verdict.BLOCKED, "http_403", 403)
+TIMEOUT = Answer(Verdict.NO_ANSWER, "timeout")
+PROXY = Answer(Verdict.PROXY_FAULT, "proxy")
+
+
+def wait(seconds):
+    return SLOW_DOWN._replace(retry_after=seconds)
+
+
+def quota(*fields):
+    return OK._replace(quotas=(Quota("test", *fields),))
+
+
+class Host:
+    """Drives a pace on a fake clock."""
+
+    def __init__(self, **limits):
+        self.pace = HostPace(Limits(**{"start_delay": 1, **limits}))
+        self.now = 1000.0
+
+    def send(self, luck=0.0):
+        self.now = max(self.now, self.pace.due())
+        return self.pace.send(self.now, luck)
+
+    def answer(self, ticket, answer, latency=0.1):
+        self.now = max(self.now, ticket.sent + latency)
+        ticket = self.pace.release(ticket)
+        self.pace.floor.answered(ticket.sent, self.now, is_page=answer is OK)
+        self.pace.obey(ticket, answer, self.now)
+        return self.pace.answered(ticket, answer, Fetch(latency), self.now)
+
+    def fetch(self, *answers, latency=0.1):
+        for answer in answers:
+            self.answer(self.send(), answer, latency)
+        return self.pace.gap
+
+    def seconds_until_given_up(self, answer):
+        began = self.now
+        while self.pace.gives_up_at == math.inf:
+            self.fetch(answer)
+        return self.pace.gives_up_at - began
+
+
+def test_the_delay_halves_its_way_down_and_jumps_up():
+    host = Host(start_delay=5, target_concurrency=2)
+    assert host.fetch(OK, latency=2) == 3
+    assert host.fetch(OK, latency=2) == 2
+    assert host.fetch(OK, latency=9) == 4.5
+
+
+@pytest.mark.parametrize("failure", [SLOW_DOWN, TIMEOUT, BLOCK])
+def test_a_failure_doubles_the_delay_and_further_ones_the_pause(failure):
+    host = Host()
+    pauses = []
+    for _ in range(8):
+        assert host.fetch(failure) == 2
+        pauses.append(host.pace.due() - host.now)
+    assert pauses == pytest.approx([2, 4, 8, 16, 32, 60, 60, 60])
+
+
+def test_a_lone_block_is_mild_and_a_run_of_them_is_not():
+    host = Host()
+    host.fetch(OK, OK, latency=1)
+    assert [host.fetch(BLOCK) for _ in range(3)] == pytest.approx([1.2, 1.44, 2.88])
+
+
+def test_a_long_quota_with_plenty_left_is_not_spread():
+    host = Host(start_delay=0)
+    host.fetch(*[quota(900 - used, 86400) for used in range(50)], latency=0.01)
+    assert host.now < 1001
+
+
+def test_a_long_quota_that_is_spent_stops_the_host():
+    host = Host()
+    host.fetch(quota(0, 86400))
+    assert host.pace.stop(host.now).cause == "max_wait"
+    assert host.pace.stop(host.now + 86000).cause == "max_wait"
+    assert host.pace.stop(host.now + 86402) is None
+
+
+@pytest.mark.parametrize(("size", "window"), [(10, 20), (5, 3600)])
+def test_a_policy_alone_binds(size, window):
+    host = Host(start_delay=0)
+    host.fetch(*[quota(size, window, True)] * (size + 1))
+    assert host.now - 1000 >= window
+
+
+def test_retry_after_wins_over_a_quota():
+    host = Host()
+    host.fetch(wait(5)._replace(quotas=(Quota("test", 0, 500),)))
+    assert host.pace.due() == pytest.approx(host.now + 5)
+
+
+@pytest.mark.parametrize("failure", [SLOW_DOWN, TIMEOUT, BLOCK, wait(30)])
+def test_a_host_that_only_fails_is_given_up_then_probed_and_forgiven(failure):
+    host = Host()
+    assert 900 <= host.seconds_until_given_up(failure) <= 900 + 61
+    host.now = max(host.now, host.pace.gives_up_at)
+    assert host.pace.stop(host.now).cause == "gave_up"
+    host.now += 300
+    assert host.pace.stop(host.now) is None
+    probe = host.send()
+    assert host.pace.stop(host.now).cause == "gave_up"
+    host.answer(probe, OK)
+    assert host.pace.stop(host.now) is None
+
+
+def test_it_takes_three_long_named_waits_to_give_up():
+    assert Host().seconds_until_given_up(wait(3600)) == pytest.approx(7200, abs=1)
+
+
+@pytest.mark.parametrize("answer", [HOP, DEAD_LINK])
+def test_redirects_and_dead_links_are_answers(answer):
+    host = Host(give_up_after=100)
+    host.fetch(*[TIMEOUT, TIMEOUT, answer] * 50)
+    assert host.pace.gives_up_at == math.inf
+
+
+def test_time_with_nothing_to_ask_is_not_time_spent_failing():
+    host = Host()
+    host.fetch(TIMEOUT)
+    host.now += 5000
+    host.fetch(TIMEOUT)
+    assert host.pace.gives_up_at == math.inf
+
+
+def test_a_pace_takes_under_two_kilobytes():
+    limits = Limits()
+    tracemalloc.start()
+    paces = []
+    for _ in range(200):
+        host = Host()
+        host.pace = HostPace(limits)
+        host.fetch(*[OK] * 5, SLOW_DOWN, OK, quota(5, 10), TIMEOUT)
+        paces.append(host.pace)
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size / len(paces) < 2000
+
+
+ANSWERS = st.sampled_from(
+    [OK, OK, OK, HOP, DEAD_LINK, SLOW_DOWN, BLOCK, TIMEOUT, PROXY, wait(7), quota(2, 5)]
+)
+EVENTS = st.lists(st.tuples(st.booleans(), ANSWERS, st.floats(0, 3)), min_size=20, max_size=80)
+LIMITS = st.builds(
+    Limits,
+    delay=st.floats(0, 2),
+    jitter=st.floats(0, 1),
+    concurrency=st.integers(1, 5),
+    start_delay=st.floats(0, 5),
+    max_delay=st.floats(0, 10),
+    target_concurrency=st.floats(0.5, 8),
+    backoff=st.booleans(),
+)
+
+
+@given(LIMITS, st.floats(0, 3), EVENTS)
+def test_invariants(limits, robots_delay, events):
+    host = Host()
+    pace = host.pace = HostPace(limits)
+    pace.set_robots_delay(robots_delay)
+    floor = max(limits.delay, robots_delay)
+    tickets, last_send, held_until = [], -math.inf, 0
+    for wants_to_send, answer, number in events:
+        if not tickets or (wants_to_send and pace.due() < math.inf):
+            tickets.append(host.send(luck=number / 3))
+            assert host.now < math.inf
+            assert host.now - last_send >= floor - 1e-9
+            assert host.now >= held_until
+            assert len(tickets) <= limits.concurrency
+            last_send = host.now
+            continue
+        gap = pace.gap
+        host.answer(tickets.pop(int(number * 10) % len(tickets)), answer, latency=number)
+        held_until = max(held_until, host.now + (answer.retry_after or 0))
+        assert floor <= pace.gap <= max(floor, limits.max_delay)
+        assert answer.verdict is Verdict.HEALTHY or pace.gap >= gap
