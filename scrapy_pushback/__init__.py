@@ -1,0 +1,23 @@
+"""Crawl as fast as each site allows, and no faster.
+
+The names in `__all__` are the public API. Everything else is private.
+"""
+
+from scrapy_pushback import signals
+from scrapy_pushback.addon import Addon
+from scrapy_pushback.decisions import Decision
+from scrapy_pushback.exceptions import Blocked, HostUnavailable
+from scrapy_pushback.middlewares.pushback import PushbackMiddleware
+from scrapy_pushback.middlewares.robots import RobotsMiddleware
+from scrapy_pushback.throttle import PushbackThrottle
+
+__all__ = [
+    "Addon",
+    "Blocked",
+    "Decision",
+    "HostUnavailable",
+    "PushbackMiddleware",
+    "PushbackThrottle",
+    "RobotsMiddleware",
+    "signals",
+]

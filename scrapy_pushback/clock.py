@@ -1,0 +1,73 @@
+"""The time, and how much of it our own event loop lost."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+
+from scrapy.utils.asyncio import CallLaterResult, call_later
+
+_EPOCH = time.time() - time.monotonic()
+_TICK = 0.02
+_LEAST_STALL = 0.01
+
+
+def now() -> float:
+    """Return seconds since the epoch, on a clock that never jumps."""
+    return time.monotonic() + _EPOCH
+
+
+class LagMonitor:
+    """Notices stalls of the event loop by how late a timer fires."""
+
+    def __init__(self) -> None:
+        self._stalls: deque[tuple[float, float]] = deque(maxlen=256)
+        self._timer: CallLaterResult | None = None
+        self._last_tick = 0.0
+        self.open_downloads = 0
+
+    def watch(self) -> None:
+        """Call at the start of a download. The timer runs only while one is open."""
+        self.open_downloads += 1
+        if self._timer is None:
+            self._arm(now())
+
+    def unwatch(self, began: float, ended: float) -> float:
+        """Call at the end of a download. Return how long a stall may have held it up.
+
+        That is a stall at its start, before the request was written, or at its end,
+        with the answer waiting unread. One in between cost nothing.
+        """
+        self.open_downloads -= 1
+        self._note_stall(ended)
+        lag = 0.0
+        for start, end in reversed(self._stalls):
+            if end <= began:
+                break
+            if start <= began + _TICK or end >= ended - _TICK:
+                lag += end - max(start, began)
+        return lag
+
+    def stop(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+
+    def _arm(self, moment: float) -> None:
+        self._last_tick = moment
+        self._timer = call_later(_TICK, self._tick)
+
+    def _tick(self) -> None:
+        moment = now()
+        self._note_stall(moment)
+        self._timer = None
+        if self.open_downloads:
+            self._arm(moment)
+
+    def _note_stall(self, moment: float) -> None:
+        start = self._last_tick
+        if moment - start < _TICK + _LEAST_STALL:
+            return
+        if self._stalls and self._stalls[-1][1] >= start:
+            start = self._stalls.pop()[0]
+        self._stalls.append((start, moment))

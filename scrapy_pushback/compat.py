@@ -1,0 +1,110 @@
+"""Everything that depends on Scrapy's private attributes or on its version."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from scrapy import Request, signals
+from scrapy.crawler import Crawler
+from scrapy.extensions.throttle import AutoThrottle
+from scrapy.pqueues import _path_safe
+from scrapy.utils.asyncio import is_asyncio_available
+from scrapy.utils.defer import maybe_deferred_to_future
+from twisted.internet.threads import deferToThread
+
+T = TypeVar("T")
+
+robots_parsed: object = getattr(signals, "robots_parsed", object())
+
+
+def _engine(crawler: Crawler) -> Any:
+    return crawler.engine
+
+
+def wake_engine(crawler: Crawler) -> None:
+    # Never with a delay: a pending call swallows every other wake-up until it fires.
+    slot = _engine(crawler)._slot
+    if slot is not None and slot.closing is None:
+        slot.nextcall.schedule()
+
+
+def is_closing(crawler: Crawler) -> bool:
+    """Scrapy has no signal for the start of closing, only for its end."""
+    slot = _engine(crawler)._slot
+    return slot is None or slot.closing is not None
+
+
+def active_requests(crawler: Crawler) -> int:
+    return len(_engine(crawler).downloader.active)
+
+
+def set_backout(crawler: Crawler, needs_backout: Callable[[], bool]) -> None:
+    """Take over the answer to "is the downloader full?"."""
+    _engine(crawler).downloader.needs_backout = needs_backout
+
+
+def after_each_fetch(crawler: Crawler, callback: Callable[[Request], None]) -> None:
+    """Call back when a request leaves the middlewares, however it does.
+
+    No middleware can see this: any other may cut the chain short with a new request.
+    """
+    downloader = _engine(crawler).downloader
+    fetch = downloader.fetch
+
+    def finished(result: T, request: Request) -> T:
+        callback(request)
+        return result
+
+    def watched_fetch(request: Request, *spider: Any) -> Any:
+        return fetch(request, *spider).addBoth(finished, request)
+
+    downloader.fetch = watched_fetch
+
+
+def slot_key(crawler: Crawler, request: Request) -> str:
+    return str(_engine(crawler).downloader.get_slot_key(request))
+
+
+def slot_directory(name: str) -> str:
+    """Return the name of a slot's directory in JOBDIR."""
+    return _path_safe(name)
+
+
+def open_slot(crawler: Crawler, request: Request) -> None:
+    """Let a request straight through Scrapy's own slot, whose limits the gate enforces."""
+    slot = _engine(crawler).downloader.slots[request.meta["download_slot"]]
+    slot.delay = 0
+    slot.concurrency = sys.maxsize
+
+
+def silence_autothrottle(crawler: Crawler) -> None:
+    """AutoThrottle may be built before our extension, too early for a setting to stop it."""
+    stock: Any = crawler.get_extension(AutoThrottle)
+    if stock is not None:
+        crawler.signals.disconnect(stock._spider_opened, signals.spider_opened)
+        crawler.signals.disconnect(stock._response_downloaded, signals.response_downloaded)
+
+
+async def run_in_thread(function: Callable[[], T]) -> T:
+    if is_asyncio_available():
+        return await asyncio.to_thread(function)
+    return await maybe_deferred_to_future(deferToThread(function))  # type: ignore[no-untyped-call]
+
+
+def exception_names(exception: BaseException) -> set[str]:
+    """Return the class names of an exception, its bases and its causes.
+
+    Each Scrapy version and download handler has classes of its own for the same faults.
+    """
+    return {cls.__name__ for cause in _causes(exception) for cls in type(cause).__mro__}
+
+
+def _causes(exception: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(5):
+        if exception is None:
+            return
+        yield exception
+        exception = exception.__cause__

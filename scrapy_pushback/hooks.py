@@ -1,0 +1,101 @@
+"""Call the spider's optional hooks. A hook that raises never costs a request."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from scrapy import Request
+from scrapy.crawler import Crawler
+from scrapy.downloadermiddlewares.httpcompression import HttpCompressionMiddleware
+from scrapy.exceptions import NotSupported
+from scrapy.http import Response, TextResponse
+from scrapy.utils.defer import ensure_awaitable
+
+from scrapy_pushback.decisions import Decisions
+
+logger = logging.getLogger(__name__)
+
+
+class Hook:
+    def __init__(self, crawler: Crawler, decisions: Decisions, *spellings: str) -> None:
+        self._crawler = crawler
+        self._decisions = decisions
+        self._spellings = spellings
+        self._has_failed = False
+
+    def find(self) -> Callable[..., Any] | None:
+        for name in self._spellings:
+            method: Callable[..., Any] | None = getattr(self._crawler.spider, name, None)
+            if callable(method):
+                return method
+        return None
+
+    def report_failure(self) -> None:
+        """Call while handling the hook's exception."""
+        name = self._spellings[0]
+        self._decisions.count(f"hook_error/{name}")
+        if not self._has_failed:
+            self._has_failed = True
+            logger.error(
+                "The spider's %s() failed, and the request goes on as if it had none. "
+                "Further failures are only counted, in the pushback/hook_error/%s stat.",
+                name,
+                name,
+                exc_info=True,  # noqa: LOG014
+                extra={"spider": self._crawler.spider},
+            )
+
+
+class IsBlocked(Hook):
+    def __init__(self, crawler: Crawler, decisions: Decisions) -> None:
+        super().__init__(crawler, decisions, "is_blocked", "isblocked")
+        self._decompressor = HttpCompressionMiddleware(crawler=crawler)
+        self._decompressor.stats = None  # the real middleware counts each response
+
+    async def __call__(self, request: Request, response: Response) -> bool:
+        hook = self.find()
+        readable = self._readable(request, response) if hook else None
+        if hook is None or readable is None:
+            return False
+        try:
+            return bool(await ensure_awaitable(hook(readable)))
+        except Exception as error:
+            wanted_text = isinstance(error, (AttributeError, NotSupported))
+            if isinstance(readable, TextResponse) or not wanted_text:
+                self.report_failure()
+            return False
+
+    def _readable(self, request: Request, response: Response) -> Response | None:
+        if response.request is None:
+            response.request = request
+        if b"Content-Encoding" not in response.headers:
+            return response
+        try:
+            # On a copy, because decompressing edits the headers.
+            readable = self._decompressor.process_response(request, response.replace())
+        except Exception:
+            return None  # the real middleware will meet the same fault, and report it
+        return readable if isinstance(readable, Response) else None
+
+
+class RetryBlockedRequest(Hook):
+    def __init__(self, crawler: Crawler, decisions: Decisions) -> None:
+        super().__init__(crawler, decisions, "retry_blocked_request")
+
+    async def __call__(self, retry: Request, response: Response) -> Request | None:
+        hook = self.find()
+        if hook is None:
+            return retry
+        try:
+            return _request_or_none(await ensure_awaitable(hook(retry, response)))
+        except Exception:
+            self.report_failure()
+            return retry
+
+
+def _request_or_none(result: object) -> Request | None:
+    if result is None or isinstance(result, Request):
+        return result
+    raise TypeError(f"expected a Request or None, got {type(result).__name__}")

@@ -1,0 +1,1 @@
+"""The downloader middlewares that users list. They translate between Scrapy and pacing/."""

@@ -1,0 +1,1 @@
+"""Where requests wait for their host: in the scheduler, and last of all at the gate."""

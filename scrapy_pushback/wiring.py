@@ -1,0 +1,60 @@
+"""Complete a crawl's settings, so that listing the extension is all it takes."""
+
+from __future__ import annotations
+
+from scrapy.downloadermiddlewares.httpcache import HttpCacheMiddleware
+from scrapy.downloadermiddlewares.retry import RetryMiddleware
+from scrapy.downloadermiddlewares.robotstxt import RobotsTxtMiddleware
+from scrapy.pqueues import DownloaderAwarePriorityQueue
+from scrapy.settings import BaseSettings
+from scrapy.utils.misc import load_object
+
+from scrapy_pushback.components import add_component, override, position, remove_component
+from scrapy_pushback.middlewares.pushback import PushbackMiddleware
+from scrapy_pushback.middlewares.robots import RobotsMiddleware
+from scrapy_pushback.recovery.middleware import RecoveryMiddleware
+from scrapy_pushback.recovery.stock_retry import CooperativeRetryMiddleware
+from scrapy_pushback.scheduling.queue import DueHostQueue
+
+_MIDDLEWARES = "DOWNLOADER_MIDDLEWARES"
+
+
+def complete_settings(settings: BaseSettings) -> None:
+    _add_gate(settings)
+    _replace_robots(settings)
+    _add_recovery(settings)
+    if load_object(settings["SCHEDULER_PRIORITY_QUEUE"]) is DownloaderAwarePriorityQueue:
+        override(settings, "SCHEDULER_PRIORITY_QUEUE", DueHostQueue)
+
+
+def _add_gate(settings: BaseSettings) -> None:
+    cache = position(settings, _MIDDLEWARES, HttpCacheMiddleware) or 0
+    suggested = max(950, cache + 1)
+    add_component(settings, _MIDDLEWARES, PushbackMiddleware, suggested)
+    gate = position(settings, _MIDDLEWARES, PushbackMiddleware)
+    if gate is None:
+        raise ValueError(
+            f"{_MIDDLEWARES} disables scrapy_pushback.PushbackMiddleware, which the extension "
+            "needs. Remove that entry, or set PUSHBACK_ENABLED = False."
+        )
+    if gate <= cache:
+        raise ValueError(
+            f"{_MIDDLEWARES} has scrapy_pushback.PushbackMiddleware at {gate}, but it must "
+            f"come after the HTTP cache ({cache}) to see every answer. Set it to {suggested}."
+        )
+
+
+def _replace_robots(settings: BaseSettings) -> None:
+    stock = position(settings, _MIDDLEWARES, RobotsTxtMiddleware)
+    add_component(settings, _MIDDLEWARES, RobotsMiddleware, 100 if stock is None else stock)
+    if position(settings, _MIDDLEWARES, RobotsMiddleware) is not None:
+        remove_component(settings, _MIDDLEWARES, RobotsTxtMiddleware)
+
+
+def _add_recovery(settings: BaseSettings) -> None:
+    # Outermost, so that every other middleware sees a refusal before it is acted on.
+    places = [place for place in settings.getdict(_MIDDLEWARES).values() if place is not None]
+    add_component(settings, _MIDDLEWARES, RecoveryMiddleware, min([11, *places]) - 1)
+    stock = remove_component(settings, _MIDDLEWARES, RetryMiddleware)
+    if stock is not None:
+        add_component(settings, _MIDDLEWARES, CooperativeRetryMiddleware, stock)
