@@ -1,0 +1,14 @@
+BOT_NAME = "bookshop"
+SPIDER_MODULES = ["bookshop.spiders"]
+
+ADDONS = {"scrapy_pushback.Addon": 100}  # the only line that this package needs
+
+ROBOTSTXT_OBEY = True
+CONCURRENT_REQUESTS_PER_DOMAIN = 4
+AUTOTHROTTLE_ENABLED = True  # takes over when PUSHBACK_ENABLED is False
+AUTOTHROTTLE_START_DELAY = 1
+AUTOTHROTTLE_TARGET_CONCURRENCY = 4
+
+LOG_LEVEL = "INFO"
+TELNETCONSOLE_ENABLED = False
+REMOTE_CONTROL_ENABLED = False

@@ -1,0 +1,52 @@
+"""Crawl the bundled shop with and without the package, and compare."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from shop import BOOKS, CRAWL_DELAY, RATE, Shop
+
+
+def crawl(*settings: str) -> dict[str, object]:
+    with Shop() as shop, tempfile.TemporaryDirectory() as directory:
+        threading.Thread(target=shop.serve_forever, daemon=True).start()
+        feed, log = Path(directory, "books.jsonl"), Path(directory, "log.txt")
+        command = [sys.executable, "-m", "scrapy", "crawl", "books", "-a", f"shop={shop.url}"]
+        command += ["-o", str(feed), "--logfile", str(log), *(f"--set={s}" for s in settings)]
+        began = time.monotonic()
+        subprocess.run(command, cwd=Path(__file__).parent, check=True)
+        seconds = time.monotonic() - began
+        shop.shutdown()
+        items = [json.loads(line) for line in feed.read_text().splitlines()]
+    pages = sum(item["title"] is not None for item in items)
+    return {
+        "pages": pages,
+        "lost": BOOKS - pages,
+        "captchas saved as items": len(items) - pages,
+        "refused": shop.refused,
+        "inside the Crawl-delay": shop.too_early,
+        "time": f"{seconds:.0f} s",
+    }
+
+
+def main() -> None:
+    print(
+        f"A shop with {BOOKS} books, Crawl-delay {CRAWL_DELAY}, and an unstated limit of {RATE}/s."
+    )
+    print("Crawling with stock AutoThrottle...", flush=True)
+    stock = crawl("PUSHBACK_ENABLED=False")
+    print("Crawling with scrapy-pushback...", flush=True)
+    ours = crawl()
+    print(f"\n{'':24}{'AutoThrottle':>14}{'scrapy-pushback':>18}")
+    for row in stock:
+        print(f"{row:24}{stock[row]!s:>14}{ours[row]!s:>18}")
+
+
+if __name__ == "__main__":
+    main()

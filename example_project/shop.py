@@ -1,0 +1,71 @@
+"""A bookshop on loopback that pushes back. Run it alone with `python shop.py`."""
+
+from __future__ import annotations
+
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+BOOKS = 200
+CRAWL_DELAY = 0.1
+RATE, BURST = 6, 5
+CAPTCHA_AFTER = 4
+"""Refusals in a row, after which the shop shows a captcha instead of a 429."""
+CAPTCHA = '<form id="captcha">Are you a robot?</form>'
+
+
+class Shop(ThreadingHTTPServer):
+    def __init__(self, port: int = 0) -> None:
+        super().__init__(("127.0.0.1", port), Page)
+        self.url = f"http://127.0.0.1:{self.server_port}/"
+        self.refused = self.too_early = 0
+        self._lock = threading.Lock()
+        self._tokens = float(BURST)
+        self._last_request = 0.0
+        self._refused_in_a_row = 0
+
+    def answer(self, path: str) -> tuple[int, str]:
+        if path == "/robots.txt":
+            return 200, f"User-agent: *\nCrawl-delay: {CRAWL_DELAY}\n"
+        with self._lock:
+            if not self._admit():
+                self.refused += 1
+                self._refused_in_a_row += 1
+                pushy = self._refused_in_a_row >= CAPTCHA_AFTER
+                return (200, CAPTCHA) if pushy else (429, "Too many requests")
+            self._refused_in_a_row = 0
+        time.sleep(0.03)
+        if path == "/":
+            links = (f'<a class="book" href="/book/{n}">Book {n}</a>' for n in range(BOOKS))
+            return 200, "\n".join(links)
+        return 200, f'<h1 class="title">Book {path.removeprefix("/book/")}</h1>'
+
+    def _admit(self) -> bool:
+        now = time.monotonic()
+        gap, self._last_request = now - self._last_request, now
+        self.too_early += gap < CRAWL_DELAY
+        self._tokens = min(BURST, self._tokens + gap * RATE)
+        admitted = self._tokens >= 1
+        self._tokens -= admitted
+        return admitted
+
+
+class Page(BaseHTTPRequestHandler):
+    server: Shop
+
+    def do_GET(self) -> None:
+        status, text = self.server.answer(self.path)
+        self.send_response(status)
+        self.send_header("Content-Type", "text/html; charset=utf-8")
+        self.send_header("Content-Length", str(len(text.encode())))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+if __name__ == "__main__":
+    shop = Shop(8000)
+    print(f"Serving {shop.url} until Ctrl-C. In another terminal: scrapy crawl books")
+    shop.serve_forever()
