@@ -74,6 +74,12 @@ class LearnedRate:
         self.progress += 1
         self._follow_curve()
 
+    def adopt(self, ceiling: float, trust: float) -> None:
+        """Start again from a ceiling that was learned elsewhere."""
+        self.ceiling, self.trust, self.progress = ceiling, trust, 0
+        self.best = max(self.best, ceiling)
+        self._follow_curve()
+
     def learn(self, episode: Episode, pause: float) -> None:
         """Close an episode of refusals that took `pause` seconds."""
         accepted, busy = self.accepted, self.busy + min(pause, _HORIZON)
