@@ -27,7 +27,7 @@ class PushbackThrottle:
     """Replaces AutoThrottle. Its attributes serve the middlewares and are not public."""
 
     def __init__(self, crawler: Crawler) -> None:
-        from scrapy_pushback.wiring import complete_settings  # noqa: PLC0415 - it imports us
+        from scrapy_pushback.wiring import complete_settings, install_features  # noqa: PLC0415 - it imports us
 
         _require_enabled(crawler)
         self._crawler = crawler
@@ -43,6 +43,7 @@ class PushbackThrottle:
         self._sweep = create_looping_call(self._forget_idle_hosts)
         crawler.signals.connect(self._spider_opened, signals.spider_opened)
         crawler.signals.connect(self._spider_closed, signals.spider_closed)
+        self._features = install_features(crawler, self)
 
     @classmethod
     def from_crawler(cls, crawler: Crawler) -> PushbackThrottle:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.httpcache import HttpCacheMiddleware
 from scrapy.downloadermiddlewares.retry import RetryMiddleware
 from scrapy.downloadermiddlewares.robotstxt import RobotsTxtMiddleware
@@ -10,11 +11,17 @@ from scrapy.settings import BaseSettings
 from scrapy.utils.misc import load_object
 
 from scrapy_pushback.components import add_component, override, position, remove_component
+from scrapy_pushback.fleet.install import install_fleet
+from scrapy_pushback.identity.install import install_identity
+from scrapy_pushback.jobs.install import install_jobs
 from scrapy_pushback.middlewares.pushback import PushbackMiddleware
 from scrapy_pushback.middlewares.robots import RobotsMiddleware
 from scrapy_pushback.recovery.middleware import RecoveryMiddleware
 from scrapy_pushback.recovery.stock_retry import CooperativeRetryMiddleware
+from scrapy_pushback.replay import install_replay
+from scrapy_pushback.report.install import install_report
 from scrapy_pushback.scheduling.queue import DueHostQueue
+from scrapy_pushback.throttle import PushbackThrottle
 
 _MIDDLEWARES = "DOWNLOADER_MIDDLEWARES"
 
@@ -25,6 +32,12 @@ def complete_settings(settings: BaseSettings) -> None:
     _add_recovery(settings)
     if load_object(settings["SCHEDULER_PRIORITY_QUEUE"]) is DownloaderAwarePriorityQueue:
         override(settings, "SCHEDULER_PRIORITY_QUEUE", DueHostQueue)
+
+
+def install_features(crawler: Crawler, throttle: PushbackThrottle) -> list[object]:
+    """Set up the optional parts. Keep the result: Scrapy holds signal handlers weakly."""
+    installers = (install_identity, install_jobs, install_replay, install_fleet, install_report)
+    return [install(crawler, throttle) for install in installers]
 
 
 def _add_gate(settings: BaseSettings) -> None:

@@ -1,0 +1,1 @@
+"""Share each host's pace between processes."""

@@ -1,0 +1,1 @@
+"""Proxies, cookie sessions and browser contexts."""

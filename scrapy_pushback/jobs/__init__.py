@@ -1,0 +1,1 @@
+"""A JOBDIR that survives any crash."""

@@ -1,0 +1,1 @@
+"""Show what a crawl decided."""
