@@ -1,0 +1,97 @@
+"""Run each crawl in a process of its own."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from benchmarks.crawlers.job import Job
+
+ROOT = Path(__file__).parent.parent
+CRAWLERS = {
+    "pushback": "scrapy-pushback",
+    "autothrottle": "AutoThrottle",
+    "scrapling": "Scrapling",
+    "crawlee": "Crawlee",
+}
+PEER_REQUIREMENTS = {"scrapling": "scrapling[fetchers]==0.5", "crawlee": "crawlee==1.11.0"}
+
+
+def python_for(crawler: str) -> Path:
+    """Return the crawler's interpreter. A peer is first installed in an environment of its own."""
+    requirement = PEER_REQUIREMENTS.get(crawler)
+    if requirement is None:
+        return Path(sys.executable)
+    venv = ROOT / f".venv-{crawler}"
+    python, installed = venv / "bin" / "python", venv / "installed.txt"
+    if not installed.exists() or installed.read_text() != requirement:
+        print(f"Installing {requirement} in {venv.name}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", requirement], check=True)
+        installed.write_text(requirement)
+    return python
+
+
+class Crawl:
+    def __init__(self, process: subprocess.Popen[str], log: Path) -> None:
+        self.process = process
+        self.log = log
+        self.version = ""
+
+    def send(self, message: object) -> None:
+        print(json.dumps(message), file=self.process.stdin, flush=True)
+
+    def receive(self) -> dict[str, Any]:
+        """Wait for the next report: one when it is ready, and from Scrapy one when it closes."""
+        line = self.process.stdout.readline()
+        if not line:
+            raise RuntimeError(f"A crawler ended without a report. See {self.log}")
+        return json.loads(line)
+
+
+@contextmanager
+def crawling(jobs: Mapping[str, Job], logs: Path) -> Iterator[list[Crawl]]:
+    """Start the crawls together, once all are ready. Each logs to a file named by its key."""
+    logs.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        crawls = [
+            stack.enter_context(_spawn(job, logs / f"{name}.log")) for name, job in jobs.items()
+        ]
+        for crawl, job in zip(crawls, jobs.values(), strict=True):
+            crawl.send(asdict(job))
+        for crawl in crawls:
+            crawl.version = crawl.receive()["version"]
+        for crawl in crawls:
+            crawl.send("go")
+        yield crawls
+
+
+@contextmanager
+def _spawn(job: Job, log: Path) -> Iterator[Crawl]:
+    library = job.crawler if job.crawler in PEER_REQUIREMENTS else "scrapy"
+    # Niced, so that a crawler which hammers cannot delay the servers that measure it.
+    command = [
+        "nice",
+        "-n",
+        "5",
+        python_for(job.crawler),
+        "-m",
+        f"benchmarks.crawlers.with_{library}",
+    ]
+    direct = {name: value for name, value in os.environ.items() if "_proxy" not in name.lower()}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, cwd=ROOT, env=direct, stderr=errors, **pipes) as process,
+    ):
+        try:
+            yield Crawl(process, log)
+        finally:
+            process.kill()
