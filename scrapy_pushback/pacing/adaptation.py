@@ -90,6 +90,8 @@ class Adaptation:
             self.rate.spend(min(pause, self._whole_gap))
         if not may_speed_up:
             self.rate.gap = max(self.rate.gap, gap)
+        elif episode.expected and episode.about_rate and self.rate.ceiling:
+            self.delay.for_backoff = 0.0  # the pause has served it, and the new ceiling takes over
 
     def _speed_up(self, ticket: Ticket, reaction: Reaction) -> None:
         if self.delay.for_backoff:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 _PROOF = 4
 _FIRST_TRUST = 12
 _MAX_TRUST = 400
+_DOUBT = 4
 _TRIAL_SPACING = 0.8
 
 
@@ -24,6 +25,9 @@ class LearnedConcurrency:
     progress: int = 0
     on_trial: bool = False
     spaced_left: int = 0
+    confirmed: bool = False
+    doubt: int = 0
+    """Refusals to let pass, after a wrong guess, before guessing again."""
     fullest: list[int] = field(default_factory=list)
     """The highest levels that were accepted since the last refusal."""
 
@@ -60,10 +64,13 @@ class LearnedConcurrency:
         self.fullest.clear()
         self.progress = self.spaced_left = 0
         self.on_trial = False
-        if level < 2 or proven or contradicted:
+        self.doubt = _DOUBT if contradicted and not self.confirmed else max(0, self.doubt - 1)
+        if level < 2 or proven or contradicted or self.doubt:
+            self.confirmed = False
             self.cap, self.trust = 0, _FIRST_TRUST
             return False
         if self.cap:
+            self.confirmed = True
             self.trust = min(self.trust * 3, _MAX_TRUST)
         self.cap = level - 1
         return True

@@ -19,6 +19,8 @@ class Episode:
 
     began: float
     pause: float
+    expected: bool
+    """It began with our testing a limit that we already knew."""
     cuts: int = 1
     refusals: int = 0
     named_wait: bool = False
@@ -54,14 +56,11 @@ class AdaptiveDelay:
         return raised > gap
 
     def cut(self, gap: float, now: float, limits: Limits, *, expected: bool) -> Episode:
-        """Double the delay at an episode's first failure, and the pause at each later one.
-
-        A failure is `expected` when we were testing a limit that we already know.
-        """
+        """Double the delay at an episode's first failure, and the pause at each later one."""
         if self.episode is None:
             least_pause = 0.0 if expected else _SHORTEST_PAUSE
             self.for_backoff = min(2 * gap, limits.max_delay)
-            self.episode = Episode(now, max(2 * gap, least_pause))
+            self.episode = Episode(now, max(2 * gap, least_pause), expected)
         else:
             self.episode.pause = max(2 * self.episode.pause, _SHORTEST_PAUSE)
             self.episode.cuts += 1

@@ -20,18 +20,22 @@ from scrapy_pushback.pacing.noise import Noise
 _MARGIN = 0.03
 # A ceiling is trusted for a number of responses that grows with the evidence for it,
 # and with what it cost to find.
-_TRUST_BASE = 8.0
+_TRUST_BASE = 11.0
 _TRUST_PER_ACCEPTED = 1.5
-_TRUST_PER_REFUSAL = 55.0
+_TRUST_PER_REFUSAL = 75.0
 _TRUST_PER_NAMED_WAIT = 350.0
-_FIRST_TRUST = 60.0
+_FIRST_TRUST = 50.0
 _MAX_TRUST = 400.0
+# A ceiling that has just risen by this factor is probably still too low.
+_BIG_RISE = 1.25
+_TRUST_WHILE_RISING = 20.0
+_TRUST_AFTER_A_FALL = 40.0
 # Past the ceiling, the rate grows by a factor of e in so many responses.
-_CLIMB_PER_TRUST = 4.0
-_MIN_CLIMB = 30.0
-_FIRST_CLIMB = 50.0
+_CLIMB_PER_TRUST = 7.0
+_MIN_CLIMB = 22.0
+_FIRST_CLIMB = 60.0
 _MAX_CLIMB = 400.0
-_CLIMB_TO_A_KNOWN_RATE = 90.0
+_CLIMB_TO_A_KNOWN_RATE = 80.0
 _FIRST_PROOF = 10.0
 _PROOF_GROWTH = 2.5
 _PROOF_FADE = 0.95
@@ -89,8 +93,8 @@ class LearnedRate:
         if not episode.named_wait and self.noise.explains(accepted, busy, episode.cuts):
             self.ceiling = self.gap = self.trust = 0.0
             return
-        self.ceiling = self._estimate(accepted, busy, episode)
-        if accepted >= _SOLID_SAMPLE:
+        old, self.ceiling = self.ceiling, self._estimate(accepted, busy, episode)
+        if old and accepted >= _SOLID_SAMPLE:  # the first sample includes a whole burst
             self.best = max(accepted / busy, self.best * 0.9)
         cost = _TRUST_PER_NAMED_WAIT if episode.named_wait else _TRUST_PER_REFUSAL
         self.trust = min(
@@ -99,8 +103,18 @@ class LearnedRate:
             cost * episode.refusals,
             _MAX_TRUST,
         )
+        if not episode.named_wait:
+            if old and self.ceiling > old * _BIG_RISE:
+                self.trust = min(self.trust, _TRUST_WHILE_RISING)
+            elif self._has_fallen:
+                self.trust = min(self.trust, _TRUST_AFTER_A_FALL)
         self.progress = 0
         self._follow_curve()
+
+    @property
+    def _has_fallen(self) -> bool:
+        """A limit that fell may well come back."""
+        return self.ceiling < self.best * 0.7
 
     def _estimate(self, accepted: float, busy: float, episode: Episode) -> float:
         if not self.ceiling:
@@ -125,7 +139,7 @@ class LearnedRate:
         climb = min(max(self.trust * _CLIMB_PER_TRUST, _MIN_CLIMB), _MAX_CLIMB)
         if not self.best:  # all that was measured so far is the climb from the start delay
             climb = min(climb, _FIRST_CLIMB)
-        elif self.ceiling < self.best * 0.7:  # a limit that fell may well come back
+        elif self._has_fallen:
             climb = min(climb, _CLIMB_TO_A_KNOWN_RATE)
         return self.ceiling * math.exp(min(past / climb, 20))
 

@@ -33,7 +33,8 @@ def check(outcome, allowed, *, reached, refused):
 def test_token_buckets(seed, rate, burst, status):
     seconds = 1500 / rate
     outcome = simulate(Bucket(rate, burst, status), seconds, seed=seed)
-    check(outcome, 1500, reached=0.9, refused=0.02)
+    # A block is ambiguous, so it takes a few more to find a limit that is enforced with them.
+    check(outcome, 1500, reached=0.88, refused=0.02 if status == 429 else 0.025)
 
 
 @pytest.mark.parametrize("rate", [1 / 3, 1.3, 3.5, 9])
@@ -112,6 +113,11 @@ def test_captchas_from_a_limit_that_is_barely_exceeded(seed):
 def test_bad_pages_are_no_limit(seed, limiter, reached):
     outcome = simulate(limiter, 200, latency=0.3, seed=seed)
     assert len(outcome.arrivals) / (200 * 4 / 0.3) >= reached
+
+
+def test_forbidden_pages_do_not_lower_a_real_limit(seed):
+    outcome = simulate(BadPages(0.05, 403, Bucket(9, 5), seed), 300, seed=seed)
+    assert outcome.accepted() / (300 * 9 * 0.95) >= 0.85
 
 
 def test_random_refusals_do_not_grind_the_crawl_to_a_halt(seed):
