@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench bench-docs bench-jobs bench-fleet
 
 demo: $(VENV)/.base
 	$(BIN)/python example_project/demo.py
@@ -16,6 +16,20 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# About 20 minutes. For less, see ARGS=--help.
+bench: $(VENV)/.base
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Puts the last results in docs/benchmarks.md and its chart.
+bench-docs: $(VENV)/.base
+	$(BIN)/python -m benchmarks --docs $(ARGS)
+
+bench-jobs: $(VENV)/.test
+	$(BIN)/python -m benchmarks.jobs $(ARGS)
+
+bench-fleet: $(VENV)/.test
+	$(BIN)/python -m benchmarks.fleet $(ARGS)
 
 $(VENV)/.base: setup.cfg
 	$(PYTHON) -m venv $(VENV)

@@ -74,15 +74,14 @@ def origin(sites: Mapping[str, Site], duration: float) -> Iterator[int]:
     """Serve the sites, which are keyed by address, from a thread. Yields the port."""
     applications = {address: Application(site, duration) for address, site in sites.items()}
     loop = asyncio.new_event_loop()
-    server = loop.run_until_complete(
-        loop.create_server(lambda: _Connection(applications), "127.0.0.1", 0)
-    )
     thread = threading.Thread(target=loop.run_forever)
     thread.start()
+    listening = loop.create_server(lambda: _Connection(applications), "127.0.0.1", 0)
     try:
+        server = asyncio.run_coroutine_threadsafe(listening, loop).result()
         yield server.sockets[0].getsockname()[1]
+        loop.call_soon_threadsafe(server.close)
     finally:
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
-        server.close()
         loop.close()

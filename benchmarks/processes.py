@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -48,6 +49,15 @@ class Crawl:
     def send(self, message: object) -> None:
         print(json.dumps(message), file=self.process.stdin, flush=True)
 
+    def cpu_wait(self) -> float:
+        """The seconds that it has spent waiting for a CPU. Only Linux tells."""
+        path = Path(f"/proc/{self.process.pid}/schedstat")
+        return int(path.read_text().split()[1]) / 1e9 if path.exists() else math.nan
+
+    def check_running(self) -> None:
+        if self.process.poll() is not None:
+            raise RuntimeError(f"A crawler stopped before its time. See {self.log}")
+
     def receive(self) -> dict[str, Any]:
         """Wait for the next report: one when it is ready, and from Scrapy one when it closes."""
         line = self.process.stdout.readline()
@@ -57,13 +67,10 @@ class Crawl:
 
 
 @contextmanager
-def crawling(jobs: Mapping[str, Job], logs: Path) -> Iterator[list[Crawl]]:
-    """Start the crawls together, once all are ready. Each logs to a file named by its key."""
-    logs.mkdir(parents=True, exist_ok=True)
+def crawling(jobs: Mapping[Path, Job]) -> Iterator[list[Crawl]]:
+    """Start the crawls together, once all are ready. The keys are the files that they log to."""
     with ExitStack() as stack:
-        crawls = [
-            stack.enter_context(_spawn(job, logs / f"{name}.log")) for name, job in jobs.items()
-        ]
+        crawls = [stack.enter_context(_spawn(job, log)) for log, job in jobs.items()]
         for crawl, job in zip(crawls, jobs.values(), strict=True):
             crawl.send(asdict(job))
         for crawl in crawls:
@@ -75,6 +82,7 @@ def crawling(jobs: Mapping[str, Job], logs: Path) -> Iterator[list[Crawl]]:
 
 @contextmanager
 def _spawn(job: Job, log: Path) -> Iterator[Crawl]:
+    log.parent.mkdir(parents=True, exist_ok=True)
     library = job.crawler if job.crawler in PEER_REQUIREMENTS else "scrapy"
     # Niced, so that a crawler which hammers cannot delay the servers that measure it.
     command = [

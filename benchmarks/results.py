@@ -7,7 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-FORMAT = 1
+from benchmarks.processes import CRAWLERS
+from benchmarks.scoring import Score
+from benchmarks.sites import Site
+
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,11 @@ class Results:
         path = self.directory / crawler / f"{part}.json"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(stored))
+
+    def scores(self, site: Site) -> dict[str, Score]:
+        """The score of each crawler that has crawled the site."""
+        rows = {crawler: self.load("limits", crawler).get(site.name) for crawler in CRAWLERS}
+        return {crawler: Score(**row["score"]) for crawler, row in rows.items() if row}
 
     def logs(self, part: str, crawler: str = "pushback") -> Path:
         return self.directory / crawler / part

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from benchmarks.sites import Site
 
@@ -45,7 +46,7 @@ def parse_log(text: str) -> dict[str, list[Hit]]:
         address, end, took, path, status, limited, wait = line.split(" ")
         hits[address].append(
             Hit(
-                arrival=float(end) - float(took),
+                arrival=round(float(end) - float(took), 3),
                 end=float(end),
                 path=path,
                 status=int(status),
@@ -127,31 +128,55 @@ def count_early(site: Site, hits: Sequence[Hit]) -> int:
 
 def mean_in_flight(hits: Sequence[Hit], start: float, duration: float, most: int) -> float:
     """The mean number of pages that were being served. More than `most` at once earn nothing."""
-    changes = sorted(
-        (min(moment, start + duration), step)
-        for hit in hits
-        if hit.is_page
-        for moment, step in ((hit.arrival, 1), (hit.end, -1))
+    end = start + duration
+    spans = pairwise(_in_flight(hit for hit in hits if hit.is_page))
+    return (
+        sum(
+            min(count, most) * (min(until, end) - min(since, end))
+            for (since, count), (until, _) in spans
+        )
+        / duration
     )
-    total, in_flight = 0.0, 0
-    for (moment, step), (following, _) in pairwise(changes):
-        in_flight += step
-        total += min(in_flight, most) * (following - moment)
-    return total / duration
+
+
+def peak_in_flight(hits: Sequence[Hit]) -> int:
+    return max((count for _, count in _in_flight(hits)), default=0)
+
+
+def _in_flight(hits: Iterable[Hit]) -> Iterator[tuple[float, int]]:
+    """Yield each moment at which the number of open requests changed, and the new number."""
+    count = 0
+    for moment, step in sorted(
+        change for hit in hits for change in ((hit.arrival, 1), (hit.end, -1))
+    ):
+        count += step
+        yield moment, count
 
 
 def account(
-    site: Site, paths: Sequence[str], hits: Sequence[Hit], outcomes: Mapping[str, Sequence[str]]
+    site: Site,
+    paths: Sequence[str],
+    hits: Sequence[Hit],
+    delivered: Iterable[str],
+    failed: Iterable[str],
 ) -> dict[str, int]:
-    """Say what became of each URL. The spider's word that it got a page is checked in the log."""
-    served = {hit.path.removesuffix("/moved") for hit in hits if hit.is_page}
-    delivered, failed = set(outcomes["callback"]), set(outcomes["errback"])
-    counts = dict.fromkeys(("fetched", "errback", "given_up", "lost"), 0)
+    """Say what became of each path, given the URLs that reached the callback and the errback.
+
+    A page is lost if it reached neither, if the log does not show it served, or if it reached
+    the errback although the site has it.
+    """
+    served = _asked_for(hit.path for hit in hits if hit.is_page)
+    fetched, errors = _asked_for(delivered) & served, _asked_for(failed)
+    counts = dict.fromkeys(("fetched", "errback", "lost"), 0)
     for path in paths:
-        if path in delivered and path in served:
+        if path in fetched:
             counts["fetched"] += 1
-        elif path not in failed:
-            counts["lost"] += 1
+        elif path in errors and site.status_of(path) in {403, 404}:
+            counts["errback"] += 1
         else:
-            counts["errback" if site.status_of(path) in {403, 404} else "given_up"] += 1
+            counts["lost"] += 1
     return counts
+
+
+def _asked_for(urls: Iterable[str]) -> set[str]:
+    return {urlsplit(url).path.removesuffix("/moved") for url in urls}

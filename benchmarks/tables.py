@@ -1,35 +1,155 @@
-"""The results as Markdown."""
+"""The results as Markdown. A table with no results is the empty string."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 
+from benchmarks.costs import SCALING_HOSTS
 from benchmarks.processes import CRAWLERS
 from benchmarks.results import Results
 from benchmarks.scoring import Score
 from benchmarks.sites import SITES, Site
 
+LEAST_FIVE_HOSTS_SHARE = 0.85
+MOST_CPU_RATIO = 1.15
+MOST_SCALING_RATIO = 1.2
+MOST_PACE_BYTES = 2048
+MOST_EXIT_SECONDS = 2
+
 
 def limits_table(results: Results) -> str:
-    stored = {name: rows for name in CRAWLERS if (rows := results.load("limits", name))}
-    lines = []
+    crawlers = [crawler for crawler in CRAWLERS if results.load("limits", crawler)]
+    rows = []
     for site in SITES.values():
-        scores = {
-            crawler: Score(**rows[site.name]["score"])
-            for crawler, rows in stored.items()
-            if site.name in rows
-        }
-        if scores:
+        if scores := results.scores(site):
             refused = f"{site.most_refused:.0%}" if site.most_refused else "0"
-            cells = [_cell(site, scores[name]) if name in scores else "" for name in stored]
-            lines.append([site.title, f"{site.least_share:.0%} / {refused}", *cells])
-    return _table(["Site", "Target", *(CRAWLERS[name] for name in stored)], lines)
+            cells = [_cell(site, scores[name]) if name in scores else "" for name in crawlers]
+            rows.append([site.title, f"{site.least_share:.0%} / {refused}", *cells])
+    return _table(["Site", "Target", *(CRAWLERS[name] for name in crawlers)], rows)
+
+
+def peer_wins(results: Results) -> str:
+    """Name each site where a peer was faster within the rules, or gentler at the target's speed."""
+    lines, is_compared = [], False
+    for site in SITES.values():
+        scores = results.scores(site)
+        ours = scores.pop("pushback", None)
+        for crawler, peer in scores.items() if ours else ():
+            is_compared = True
+            if not peer.misses(site) and (
+                peer.share > ours.share or peer.refused_share < ours.refused_share
+            ):
+                lines.append(
+                    f"- {site.title}: {CRAWLERS[crawler]} has {_figures(peer)}, "
+                    f"against {_figures(ours)}."
+                )
+    if not is_compared:
+        return ""
+    if not lines:
+        return "No peer meets a site's targets with a better figure than scrapy-pushback's."
+    return "\n".join(["A peer meets the targets, with a better figure, on these:", "", *lines])
+
+
+def finite_table(results: Results) -> str:
+    stored, rows = results.load("finite"), []
+    for site in SITES.values():
+        if row := stored.get(site.name):
+            counts = [row["fetched"], row["errback"], row["lost"]]
+            is_met = row["reason"] == "finished" and not row["lost"] and not row["early"]
+            ending = f"{_mark(is_met)} {row['reason']}"
+            rows.append([site.title, sum(counts), *counts, row["refused"], row["early"], ending])
+    return _table(["Site", "URLs", "Fetched", "Errback", "Lost", "Refused", "Early", "End"], rows)
+
+
+def five_hosts_table(results: Results) -> str:
+    rows = []
+    for crawler, title in CRAWLERS.items():
+        if row := results.load("five-hosts", crawler):
+            share = f"{_mark(row['share'] >= LEAST_FIVE_HOSTS_SHARE)} {row['share']:.1%}"
+            early = f"{_mark(not row['early'])} {row['early']:,}"
+            rows.append([title, share, early, row["peak"]])
+    share_head = f"Share of the 12 in flight (target {LEAST_FIVE_HOSTS_SHARE:.0%})"
+    return _table(["Crawler", share_head, "Early", "Most in flight on one host"], rows)
+
+
+def costs_table(results: Results) -> str:
+    rows = []
+
+    def add(title: str, value: float, most: float, form: str, detail: str = "") -> None:
+        measured = f"{_mark(value <= most)} {form.format(value)}{detail}"
+        rows.append([title, form.format(most), measured])
+
+    for hosts, row in results.load("cpu").items():
+        title = f"CPU against AutoThrottle's, {hosts} host{'' if hosts == '1' else 's'}"
+        detail = _milliseconds(row["pushback"], row["autothrottle"])
+        add(title, row["ratio"], MOST_CPU_RATIO, "{:.2f} times", detail)
+    if row := results.load("scaling"):
+        few, many = SCALING_HOSTS
+        title = f"CPU a request, {many:,} hosts against {few:,}"
+        detail = _milliseconds(row["many"], row["few"])
+        add(title, row["many"] / row["few"], MOST_SCALING_RATIO, "{:.2f} times", detail)
+        add(f"A pace, mean of {many:,} hosts", row["pace_bytes"], MOST_PACE_BYTES, "{:,.0f} bytes")
+    if finite := results.load("finite"):
+        largest = max(row["pace_bytes"] for row in finite.values())
+        add("A pace, largest after the finite crawls", largest, MOST_PACE_BYTES, "{:,.0f} bytes")
+    for name, seconds in results.load("exit").items():
+        title = "Exit after Ctrl-C in an hour-long hold" + (", with JOBDIR" * (name == "jobdir"))
+        add(title, seconds, MOST_EXIT_SECONDS, "{:.1f} s")
+    return _table(["Measure", "At most", "Measured"], rows)
+
+
+def setup_line(results: Results) -> str:
+    stored = {title: results.load("limits", name).values() for name, title in CRAWLERS.items()}
+    rows = [row for some in stored.values() for row in some]
+    if not rows:
+        return ""
+    versions, machines, durations = (
+        ", ".join(dict.fromkeys(str(row[key]) for row in rows))
+        for key in ("version", "machine", "duration")
+    )
+    line = f"Measured with {versions}, in crawls of {durations} s, on {machines}."
+    if any(math.isnan(row["cpu_wait"]) for row in rows):
+        return line
+    waits = ", ".join(
+        f"{title} {max(row['cpu_wait'] for row in some):.0%}"
+        for title, some in stored.items()
+        if some
+    )
+    return f"{line}\nThe most that a crawl waited for a CPU, as a share of its time: {waits}."
+
+
+TABLES = {
+    "limits": limits_table,
+    "wins": peer_wins,
+    "finite": finite_table,
+    "five-hosts": five_hosts_table,
+    "costs": costs_table,
+    "setup": setup_line,
+}
+
+
+def fill(page: str, results: Results) -> str:
+    """Put each table that has results between its `<!-- name -->` and `<!-- /name -->`."""
+    for name, make in TABLES.items():
+        if text := make(results):
+            opening, closing = f"<!-- {name} -->", f"<!-- /{name} -->"
+            before, after = page[: page.index(opening)], page[page.index(closing) :]
+            page = f"{before}{opening}\n\n{text}\n\n{after}"
+    return page
 
 
 def _cell(site: Site, score: Score) -> str:
-    refused = f"{score.refused_share:.1%}" if score.refused else "0"
     early = f", {score.early:,} early" if score.early else ""
-    return f"{_mark(not score.misses(site))} {score.share:.1%} / {refused}{early}"
+    return f"{_mark(not score.misses(site))} {_figures(score)}{early}"
+
+
+def _figures(score: Score) -> str:
+    return f"{score.share:.1%} / {f'{score.refused_share:.1%}' if score.refused else 0}"
+
+
+def _milliseconds(one: float, other: float) -> str:
+    return f" ({one * 1000:.2f} ms a request against {other * 1000:.2f})"
 
 
 def _mark(is_met: bool) -> str:

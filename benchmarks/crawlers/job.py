@@ -25,6 +25,8 @@ class Job:
     """For each root."""
     captcha: bool = False
     """Tell the crawler how to recognise the captcha page."""
+    queue_first: bool = False
+    """Have Scrapy queue every URL before the crawl starts, as the peers always do."""
     settings: dict[str, str] = field(default_factory=dict)
     """Further Scrapy settings."""
 
@@ -45,7 +47,7 @@ def report(**facts: object) -> None:
 
 
 async def wait_for_go(package: str) -> None:
-    """Call with the URLs queued, so that no crawl competes with another's start-up."""
+    """Say that this crawl is ready. It goes when all are, so that none competes with a start-up."""
     report(version=f"{package} {version(package)}")
     if not await asyncio.to_thread(sys.stdin.readline):
         raise SystemExit("The benchmark has ended")

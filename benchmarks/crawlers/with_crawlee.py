@@ -37,7 +37,8 @@ async def crawl(job):
     )
     await manager.add_requests(list(job.urls()), wait_for_all_requests_to_be_added=True)
     await wait_for_go("crawlee")
-    await crawler.run()
+    # Only URLs given to the crawler itself make it read robots.txt before it sends anything.
+    await crawler.run([root + job.paths()[0] for root in job.roots])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from urllib.parse import urlsplit
 
 import scrapy
 from scrapy.crawler import AsyncCrawlerProcess
@@ -43,29 +42,35 @@ class ListSpider(scrapy.Spider):
     job: Job
 
     async def start(self):
-        self.outcomes = {"callback": [], "errback": []}
-        self.cpu_before = time.process_time()
-        self.crawler.engine.pause()
-        for url in self.job.urls():
-            yield scrapy.Request(url, errback=self.on_error)
+        self.delivered, self.failed = [], []
+        requests = (scrapy.Request(url, errback=self.on_error) for url in self.job.urls())
+        if self.job.queue_first:
+            self.crawler.engine.pause()
+            for request in requests:
+                yield request
         await wait_for_go("scrapy-pushback" if self.job.crawler == "pushback" else "Scrapy")
+        self.cpu_before = time.process_time()
         self.crawler.engine.unpause()
+        for request in requests:
+            yield request
 
     def parse(self, response):
         if CAPTCHA not in response.body:
-            self._note("callback", response.url)
+            self.delivered.append(response.url)
         elif retry := get_retry_request(response.request, spider=self, reason="captcha"):
             yield retry  # the best that stock Scrapy offers
 
     def on_error(self, failure):
-        self._note("errback", failure.request.url)
+        self.failed.append(failure.request.url)
 
     def closed(self, reason):
-        cpu = time.process_time() - self.cpu_before
-        report(reason=reason, cpu=cpu, outcomes=self.outcomes, pace_bytes=self._pace_bytes())
-
-    def _note(self, outcome: str, url: str) -> None:
-        self.outcomes[outcome].append(urlsplit(url).path.removesuffix("/moved"))
+        report(
+            cpu=time.process_time() - self.cpu_before,
+            reason=reason,
+            delivered=self.delivered,
+            failed=self.failed,
+            pace_bytes=self._pace_bytes(),
+        )
 
     def _pace_bytes(self) -> float | None:
         if self.job.crawler != "pushback":
