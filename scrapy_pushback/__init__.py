@@ -7,6 +7,8 @@ from scrapy_pushback import signals
 from scrapy_pushback.addon import Addon
 from scrapy_pushback.decisions import Decision
 from scrapy_pushback.exceptions import Blocked, HostUnavailable
+from scrapy_pushback.jobs.job import is_resuming
+from scrapy_pushback.jobs.store import JobError
 from scrapy_pushback.middlewares.pushback import PushbackMiddleware
 from scrapy_pushback.middlewares.robots import RobotsMiddleware
 from scrapy_pushback.throttle import PushbackThrottle
@@ -16,8 +18,10 @@ __all__ = [
     "Blocked",
     "Decision",
     "HostUnavailable",
+    "JobError",
     "PushbackMiddleware",
     "PushbackThrottle",
     "RobotsMiddleware",
+    "is_resuming",
     "signals",
 ]

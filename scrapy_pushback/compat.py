@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Container, Iterator
 from typing import Any, TypeVar
 
 from scrapy import Request, signals
 from scrapy.crawler import Crawler
 from scrapy.extensions.throttle import AutoThrottle
 from scrapy.pqueues import _path_safe
+from scrapy.settings import default_settings
 from scrapy.utils.asyncio import is_asyncio_available
-from scrapy.utils.defer import maybe_deferred_to_future
+from scrapy.utils.defer import deferred_from_coro, maybe_deferred_to_future
 from twisted.internet.threads import deferToThread
+from twisted.python.failure import Failure
 
 T = TypeVar("T")
 
@@ -37,6 +39,19 @@ def is_closing(crawler: Crawler) -> bool:
     return slot is None or slot.closing is not None
 
 
+def late_attribute(crawler: Crawler, name: str) -> Any:
+    """Return None for a part of the crawler that isn't built yet, where newer Scrapy raises."""
+    try:
+        return getattr(crawler, name)
+    except RuntimeError:
+        return None
+
+
+def is_running(crawler: Crawler) -> bool:
+    engine = late_attribute(crawler, "engine")
+    return bool(engine and engine.running)
+
+
 def active_requests(crawler: Crawler) -> int:
     return len(_engine(crawler).downloader.active)
 
@@ -47,7 +62,14 @@ def set_backout(crawler: Crawler, needs_backout: Callable[[], bool]) -> None:
 
 
 def after_each_fetch(crawler: Crawler, callback: Callable[[Request], None]) -> None:
-    """Call back when a request leaves the middlewares, however it does.
+    """Call back when a request leaves the middlewares, however it does."""
+    watch_fetches(crawler, lambda request, _: callback(request))
+
+
+def watch_fetches(
+    crawler: Crawler, callback: Callable[[Request, BaseException | None], None]
+) -> None:
+    """Call back with each request that leaves the middlewares, and its error if it has one.
 
     No middleware can see this: any other may cut the chain short with a new request.
     """
@@ -55,13 +77,42 @@ def after_each_fetch(crawler: Crawler, callback: Callable[[Request], None]) -> N
     fetch = downloader.fetch
 
     def finished(result: T, request: Request) -> T:
-        callback(request)
+        callback(request, result.value if isinstance(result, Failure) else None)
         return result
 
     def watched_fetch(request: Request, *spider: Any) -> Any:
         return fetch(request, *spider).addBoth(finished, request)
 
     downloader.fetch = watched_fetch
+
+
+def requests_in_progress(crawler: Crawler) -> Container[Request]:
+    """A request stays here until all of its callback's output has been dealt with."""
+    requests: Container[Request] = _engine(crawler)._slot.inprogress
+    return requests
+
+
+def close_spider_soon(crawler: Crawler, reason: str) -> None:
+    if not is_closing(crawler):
+        deferred_from_coro(_engine(crawler).close_spider_async(reason=reason))
+
+
+def unstick_closing(crawler: Crawler) -> None:
+    """Closing waits for the items that `start()` yielded, and Scrapy misses their end."""
+    engine = late_attribute(crawler, "engine")
+    slot = engine.scraper.slot if engine else None
+    if slot and slot.closing and not slot.closing.called:
+        engine.scraper._check_if_closing()
+
+
+def wrap_start(crawler: Crawler, wrap: Callable[[AsyncIterator[Any]], AsyncIterator[Any]]) -> None:
+    """Come between the engine and the output of `start()`, past every middleware."""
+    engine = _engine(crawler)
+    engine._start = wrap(engine._start)
+
+
+def can_run_without_reactor() -> bool:
+    return hasattr(default_settings, "TWISTED_REACTOR_ENABLED")
 
 
 def slot_key(crawler: Crawler, request: Request) -> str:

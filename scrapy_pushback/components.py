@@ -23,6 +23,12 @@ def position(settings: BaseSettings, setting: str, component: type) -> Any:
     return max((place for place in places if place is not None), default=None)
 
 
+def is_enabled_as_is(settings: BaseSettings, setting: str, component: type) -> bool:
+    """Whether `component` itself is enabled, as opposed to a subclass."""
+    entries = listed(settings, setting, component)
+    return any(_load(key) is component and place is not None for key, place in entries.items())
+
+
 def add_component(settings: BaseSettings, setting: str, component: type, place: float) -> None:
     """Enable `component`, unless the user has placed, subclassed or disabled it."""
     if not listed(settings, setting, component):

@@ -1,7 +1,7 @@
 """A scheduler priority queue that hands out only requests whose host is due.
 
-On disk it has the layout of Scrapy's DownloaderAwarePriorityQueue, so either can
-resume a job that the other paused.
+A JOBDIR normally has its queue in jobs/. This one goes to disk only for a scheduler or a
+disk queue of the user's own, and then has the layout of DownloaderAwarePriorityQueue.
 """
 
 from __future__ import annotations

@@ -6,6 +6,7 @@ import pytest
 from scrapy import Request
 
 from scrapy_pushback import HostUnavailable
+from tests.jobs.tree import lift_holds
 from tests.support.crawling import Recorder, crawl
 from tests.support.process import Run, wait_until
 from tests.support.site import slow_down
@@ -23,7 +24,8 @@ def test_ctrl_c_in_a_hold_keeps_the_waiting_requests(serve, tmp_path, queue):
     run.process.send_signal(signal.SIGINT)
     assert run.wait().process.returncode == 0
     assert "ERROR" not in run.log
-    assert Run(tmp_path, [], ADDONS={}, **settings).wait().urls == sorted(site.urls(30))
+    lift_holds(tmp_path / "job")
+    assert Run(tmp_path, [], **settings).wait().urls == sorted(site.urls(30))
 
 
 def test_closing_keeps_requests_that_wait_for_robots_txt(serve, tmp_path):
