@@ -11,6 +11,7 @@ from scrapy_pushback.jobs.job import is_resuming
 from scrapy_pushback.jobs.store import JobError
 from scrapy_pushback.middlewares.pushback import PushbackMiddleware
 from scrapy_pushback.middlewares.robots import RobotsMiddleware
+from scrapy_pushback.replay import NotRecorded
 from scrapy_pushback.throttle import PushbackThrottle
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Decision",
     "HostUnavailable",
     "JobError",
+    "NotRecorded",
     "PushbackMiddleware",
     "PushbackThrottle",
     "RobotsMiddleware",

@@ -7,16 +7,18 @@ from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.httpcache import HttpCacheMiddleware
 
 from scrapy_pushback.hosts import UNPACED, Route, route_of
+from scrapy_pushback.replay import read_mode
 
 
 class Routing:
     def __init__(self, crawler: Crawler) -> None:
         self._crawler = crawler
         self._cache = crawler.get_downloader_middleware(HttpCacheMiddleware)
+        self._is_offline = read_mode(crawler.settings) == "offline"
 
     def queue_for(self, request: Request) -> Route:
         """A page that the HTTP cache will answer does not wait for its host."""
-        return UNPACED if self._is_cached(request) else route_of(request)
+        return UNPACED if self._is_offline or self._is_cached(request) else route_of(request)
 
     def belongs(self, request: Request, route: Route) -> bool:
         """Stock Scrapy queues by slot, so a job that it paused may have misfiled requests."""
