@@ -12,18 +12,24 @@ from scrapy_pushback.jobs.store import JobError
 from scrapy_pushback.middlewares.pushback import PushbackMiddleware
 from scrapy_pushback.middlewares.robots import RobotsMiddleware
 from scrapy_pushback.replay import NotRecorded
+from scrapy_pushback.streaming.runner import CrawlFailed
+from scrapy_pushback.streaming.stream import Pace, Stream, stream
 from scrapy_pushback.throttle import PushbackThrottle
 
 __all__ = [
     "Addon",
     "Blocked",
+    "CrawlFailed",
     "Decision",
     "HostUnavailable",
     "JobError",
     "NotRecorded",
+    "Pace",
     "PushbackMiddleware",
     "PushbackThrottle",
     "RobotsMiddleware",
+    "Stream",
     "is_resuming",
     "signals",
+    "stream",
 ]

@@ -1,0 +1,1 @@
+"""Hand a crawl's items to an `async for` loop as they are scraped."""
