@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from scrapy import Request
@@ -11,6 +12,7 @@ from scrapy.crawler import Crawler
 from scrapy_pushback import clock, signals
 from scrapy_pushback.masking import mask_url
 from scrapy_pushback.pacing.records import Action, Step
+from scrapy_pushback.pacing.verdict import Answer
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class Decision:
 class Decisions:
     def __init__(self, crawler: Crawler) -> None:
         self._crawler = crawler
+        self.on_answer: list[Callable[[str, Answer, Request], None]] = []
 
     def record(self, host: str, step: Step, request: Request | None = None) -> None:
         url = mask_url(request.url) if request else None
@@ -47,6 +50,12 @@ class Decisions:
         self._crawler.signals.send_catch_log(
             signals.decision_made, decision=decision, spider=self._crawler.spider
         )
+
+    def answered(self, host: str, answer: Answer, request: Request) -> None:
+        """Count a download by its final verdict."""
+        self.count(f"answers/{answer.verdict.value}")
+        for listener in self.on_answer:
+            listener(host, answer, request)
 
     def count(self, key: str) -> None:
         assert self._crawler.stats

@@ -44,7 +44,8 @@ async def test_a_host_gets_one_line_when_it_starts_and_one_when_it_stops(serve, 
     caplog.set_level(logging.INFO)
     site = serve(lambda hit: 429 if 2 <= hit.number <= 6 else None)
     await crawl(site.urls(12), CONCURRENT_REQUESTS_PER_DOMAIN=1)
-    lines = [message for message in caplog.messages if site.host in message]
+    *lines, table = [message for message in caplog.messages if site.host in message]
+    assert table.startswith("Top hosts:")
     assert len(lines) == 2
     assert "is pushing back (HTTP 429)" in lines[0]
     assert "has stopped pushing back" in lines[1]

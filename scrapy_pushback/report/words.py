@@ -1,0 +1,53 @@
+"""Put numbers and causes into words, the same way in the log, the summary and the page."""
+
+from __future__ import annotations
+
+_BOUNDS = {
+    "robots": "robots.txt",
+    "fixed_delay": "the fixed delay",
+    "start_delay": "the start delay",
+    "latency": "latency",
+    "concurrency": "the host's concurrency",
+    "learned_limit": "a learned limit",
+    "learned_concurrency": "a learned connection cap",
+    "quota": "a quota",
+    "hold": "a hold",
+    "backoff": "backoff",
+    "answer": "waiting for an answer",
+    "total_concurrency": "the crawl's concurrency",
+    "crawl": "the crawl's own work",
+}
+
+
+def bound_words(bound: str | None) -> str:
+    return _BOUNDS.get(bound, bound) if bound else "-"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{number(seconds)} s"
+    minutes = round(seconds / 60)
+    if minutes < 10:
+        return "{} min {} s".format(*divmod(round(seconds), 60))
+    return f"{minutes} min" if minutes < 100 else "{:,} h {} min".format(*divmod(minutes, 60))
+
+
+def pace_words(gap: float) -> str:
+    if gap < 1e-6:
+        return "-"
+    return f"{number(1 / gap)}/s" if gap <= 1 else f"1 in {duration(gap)}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 9.95 else f"{value:.2g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal or a browser would act on."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
