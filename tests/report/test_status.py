@@ -1,0 +1,156 @@
+"""The periodic line and the closing table name what really held a crawl back."""
+
+import logging
+import re
+import time
+
+import pytest
+from scrapy import Request
+
+from scrapy_pushback.pacing.pace import HostPace
+from scrapy_pushback.pacing.records import Limits
+from scrapy_pushback.report.bounds import bound_of
+from scrapy_pushback.report.table import TOP_HOSTS
+from scrapy_pushback.report.tally import Tallies
+from scrapy_pushback.report.words import duration
+from tests.support.crawling import Recorder, crawl
+from tests.support.site import Reply, slow_down
+
+OWN_QUEUE = {"SCHEDULER_PRIORITY_QUEUE": "scrapy.pqueues.ScrapyPriorityQueue"}
+
+
+@pytest.fixture
+def said(caplog):
+    caplog.set_level(logging.INFO)
+    return lambda opening: [line for line in caplog.messages if line.startswith(opening)]
+
+
+@pytest.mark.parametrize(
+    ("reply", "settings", "bound", "setting"),
+    [
+        (None, {"ROBOTSTXT_OBEY": True}, "robots.txt", None),
+        (None, {"DOWNLOAD_DELAY": 0.3}, "the fixed delay", "DOWNLOAD_DELAY = 0.3"),
+        (None, {"DOWNLOAD_DELAY": 0.3, **OWN_QUEUE}, "the fixed delay", "DOWNLOAD_DELAY = 0.3"),
+        (
+            None,
+            {"DOWNLOAD_SLOTS": {"127.0.0.1": {"delay": 0.3}}},
+            "the fixed delay",
+            "DOWNLOAD_SLOTS['127.0.0.1']['delay'] = 0.3",
+        ),
+        (
+            None,
+            {"AUTOTHROTTLE_START_DELAY": 3, "AUTOTHROTTLE_MAX_DELAY": 3},
+            "the start delay",
+            "AUTOTHROTTLE_START_DELAY = 3",
+        ),
+        (
+            Reply(delay=0.3),
+            {"AUTOTHROTTLE_TARGET_CONCURRENCY": 1, "AUTOTHROTTLE_MAX_DELAY": 5},
+            "latency",
+            "AUTOTHROTTLE_TARGET_CONCURRENCY = 1",
+        ),
+        (
+            Reply(delay=0.3),
+            {"CONCURRENT_REQUESTS_PER_DOMAIN": 1},
+            "the host's concurrency",
+            "CONCURRENT_REQUESTS_PER_DOMAIN = 1",
+        ),
+        (
+            Reply(delay=0.4),
+            {"CONCURRENT_REQUESTS": 1},
+            "the crawl's concurrency",
+            "CONCURRENT_REQUESTS = 1",
+        ),
+        (Reply(headers={"RateLimit-Policy": "3;w=1"}), {}, "a quota", None),
+    ],
+)
+async def test_the_bottleneck_is_named(serve, said, reply, settings, bound, setting):
+    site = serve(reply, robots="User-agent: *\nCrawl-delay: 0.3")
+    settings = {"CONCURRENT_REQUESTS_PER_DOMAIN": 8, "LOGSTATS_INTERVAL": 0.23, **settings}
+    await crawl(site.urls(9), **settings)
+
+    named = f"Waiting for {site.host} ({bound}, {setting or ''}"
+    assert any(line.startswith(named) for line in said("Waiting"))
+    _, _, row, *advice = said("Top hosts")[0].splitlines()
+    assert row.endswith(f"  {bound}")
+    assert advice == ([f"{setting} set the pace of {site.host}."] if setting else [])
+
+
+async def test_a_hold_counts_down(serve, said):
+    site = serve(lambda hit: slow_down(3) if hit.number == 1 else None)
+    await crawl(site.urls(2), LOGSTATS_INTERVAL=0.5)
+    left = [float(each) for each in re.findall(r"a hold, ([\d.]+) s left", str(said("Waiting")))]
+    assert len(left) >= 2
+    assert left == sorted(left, reverse=True)
+    assert left[0] <= 3
+
+
+async def test_a_slot_is_bound_by_its_hosts_robots_delay(serve, said):
+    site = serve(robots="User-agent: *\nCrawl-delay: 0.5")
+    requests = [Request(url, meta={"download_slot": "mine"}) for url in site.urls(4)]
+    await crawl(requests, ROBOTSTXT_OBEY=True)
+    assert re.search(r"^mine .* 2/s  robots.txt$", said("Top hosts")[0], re.MULTILINE)
+
+
+async def test_a_slow_callback_is_not_blamed_on_a_setting(serve, said):
+    class Slow(Recorder):
+        def parse(self, response):
+            time.sleep(0.35)
+
+    await crawl(serve(Reply(delay=0.1)).urls(14), Slow, CONCURRENT_REQUESTS_PER_DOMAIN=2)
+    assert said("Top hosts")[0].endswith("the crawl's own work")
+
+
+async def test_a_resting_retry_does_not_look_like_a_hang(serve, said):
+    site = serve(lambda hit: 403 if hit.number == 1 else None)
+    await crawl(
+        site.urls(1), LOGSTATS_INTERVAL=0.2, AUTOTHROTTLE_MAX_DELAY=1, PUSHBACK_BLOCK_BACKOFF=False
+    )
+    assert said("Waiting with 1 request")
+
+
+async def test_many_hosts_give_a_short_line_a_short_table_and_no_stats(serve, said):
+    site = serve()
+    requests = [
+        Request(site.url(f"/{slot}/{page}"), meta={"download_slot": f"slot{slot}"})
+        for slot in range(25)
+        for page in range(2)
+    ]
+    spider = await crawl(requests, DOWNLOAD_DELAY=2, LOGSTATS_INTERVAL=0.3)
+    assert max(line.count("slot") for line in said("Waiting")) == 3
+    assert any(re.search(r"; and \d+ more$", line) for line in said("Waiting"))
+    assert "\nand 15 more hosts\n" in said("Top hosts")[0]
+    assert not [key for key in spider.stats if "slot" in key]
+
+
+async def test_no_interval_means_no_line(serve, said):
+    await crawl(serve().urls(3), DOWNLOAD_DELAY=0.3, LOGSTATS_INTERVAL=0)
+    assert said("Top hosts")
+    assert not said("Waiting")
+
+
+def test_a_learned_limit_binds_until_something_slower_does():
+    pace = HostPace(Limits(start_delay=0))
+    pace.adaptation.rate.adopt(4, trust=0)
+    assert bound_of(pace, pace, 0, now=100) == ("learned_limit", 0.25, 0)
+    pace.pause(102)
+    assert bound_of(pace, pace, 0, now=100) == ("backoff", 0.25, 2)
+    pace.hold(60, "retry_after", now=100)
+    assert bound_of(pace, pace, 0, now=110) == ("hold", 0.25, 50)
+
+
+def test_forgotten_hosts_take_no_memory_but_the_top_ones_stay():
+    tallies = Tallies()
+    for number in range(100_000):
+        tallies[f"host{number}"].pages = 500 if number == 7 else 1
+        tallies.forget(f"host{number}")
+    assert (len(tallies), tallies.dropped) == (TOP_HOSTS, 100_000 - TOP_HOSTS)
+    assert tallies.top()[0] == "host7"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "words"),
+    [(0.25, "0.25 s"), (99.9, "100 s"), (125, "2 min 5 s"), (3000, "50 min"), (7199, "2 h 0 min")],
+)
+def test_durations(seconds, words):
+    assert duration(seconds) == words
