@@ -12,6 +12,9 @@ from pathlib import Path
 
 from shop import BOOKS, CRAWL_DELAY, RATE, Shop
 
+PROJECT = Path(__file__).resolve().parent
+DECISIONS, REPORT = PROJECT / "decisions.jsonl", PROJECT / "report.html"
+
 
 def crawl(*settings: str) -> dict[str, object]:
     with Shop() as shop, tempfile.TemporaryDirectory() as directory:
@@ -20,7 +23,7 @@ def crawl(*settings: str) -> dict[str, object]:
         command = [sys.executable, "-m", "scrapy", "crawl", "books", "-a", f"shop={shop.url}"]
         command += ["-o", str(feed), "--logfile", str(log), *(f"--set={s}" for s in settings)]
         began = time.monotonic()
-        subprocess.run(command, cwd=Path(__file__).parent, check=True)
+        subprocess.run(command, cwd=PROJECT, check=True)
         seconds = time.monotonic() - began
         shop.shutdown()
         items = [json.loads(line) for line in feed.read_text().splitlines()]
@@ -42,10 +45,14 @@ def main() -> None:
     print("Crawling with stock AutoThrottle...", flush=True)
     stock = crawl("PUSHBACK_ENABLED=False")
     print("Crawling with scrapy-pushback...", flush=True)
-    ours = crawl()
+    DECISIONS.unlink(missing_ok=True)
+    ours = crawl(f"PUSHBACK_LOG={DECISIONS}")
     print(f"\n{'':24}{'AutoThrottle':>14}{'scrapy-pushback':>18}")
     for row in stock:
         print(f"{row:24}{stock[row]!s:>14}{ours[row]!s:>18}")
+    print(flush=True)
+    command = [sys.executable, "-m", "scrapy", "pushback", "report", DECISIONS, "-o", REPORT]
+    subprocess.run(command, cwd=PROJECT, check=True)
 
 
 if __name__ == "__main__":
