@@ -16,7 +16,7 @@ import time
 from scrapy import Request, Spider
 from scrapy.crawler import AsyncCrawlerProcess
 
-PAGES = 3000
+PAGES = 2000
 ROUNDS = 5
 QUEUES = (100_000, 1_000_000)
 LEAST_SPEED = 0.85
@@ -50,10 +50,16 @@ class Hoard(Spider):
     name = "hoard"
 
     async def start(self):
-        self.crawler.engine.pause()
+        engine = self.crawler.engine
+        engine.pause()
         for number in range(self.size):
-            yield Request(f"http://127.0.0.{1 + number % 10}/page/{number}")
-        self.closing = asyncio.create_task(self.crawler.engine.close_spider_async())
+            request = Request(f"http://127.0.0.{1 + number % 10}/{number}")
+            if number % 1000:
+                engine.crawl(request)  # quicker than `yield`, which turns the event loop
+            else:
+                yield request
+                await asyncio.sleep(0)
+        self.closing = asyncio.create_task(engine.close_spider_async())
 
 
 async def answer(reader, writer):

@@ -7,6 +7,7 @@ crash repeats what was not consumed, and a slow consumer shows as a backlog here
 from __future__ import annotations
 
 import asyncio
+import logging
 import pickle
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from scrapy.crawler import Crawler
 from scrapy_pushback import compat
 from scrapy_pushback.jobs.job import job_of
 from scrapy_pushback.jobs.requests import dump
+
+logger = logging.getLogger(__name__)
 
 BACKLOG = 32
 """With this many items waiting, no more requests leave the scheduler."""
@@ -68,7 +71,12 @@ class Outbox:
         compat.wrap_start(self._crawler, self._paced_start)
         if job := job_of(self._crawler):
             for row, data in job.store.items():
-                await self._offer(Parcel(pickle.loads(data), row))
+                try:
+                    item = pickle.loads(data)
+                except Exception as error:
+                    logger.error("An item in JOBDIR can't be read (%r), and stays there", error)
+                else:
+                    await self._offer(Parcel(item, row))
 
     async def _item_scraped(self, item: Any) -> None:
         await self._offer(Parcel(item))

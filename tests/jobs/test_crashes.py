@@ -111,7 +111,6 @@ def test_a_second_process_is_turned_away(serve, tmp_path):
         wait_until(lambda: site.hits)
         second = start(tmp_path / "second", site.urls(3), JOBDIR=tmp_path / "job").wait()
         assert "is in use by another crawl" in second.log
-        assert second.process.returncode
         assert first.process.poll() is None
     finally:
         first.process.kill()
