@@ -138,7 +138,9 @@ def measure_finite(options: argparse.Namespace, results: Results) -> None:
 
 def _plenty(site: Site, duration: float) -> int:
     """More pages than even a crawler that ignores the limit gets through."""
-    return math.ceil(PER_HOST / site.latency * (duration + 5))
+    # nginx refuses at once, however slow the pages are, so a list can be used up much faster.
+    seconds_a_page = min(site.latency, 0.03) if site.nginx else site.latency
+    return math.ceil(PER_HOST / seconds_a_page * (duration + 5))
 
 
 def _let_run(crawls: Sequence[Crawl], servers: Servers, duration: float, hosts: int = 1) -> None:
