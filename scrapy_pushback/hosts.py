@@ -47,19 +47,31 @@ class Hosts:
         self.stopped: dict[str, str] = {}
         """The reason for each host that was stopped and has not answered since."""
         self.on_forget: list[Callable[[str], object]] = []
+        self._share_pace: Callable[[str, HostPace], HostPace] | None = None
+        self._shared_due: Callable[[Route, float], float] | None = None
+
+    def share(
+        self, pace: Callable[[str, HostPace], HostPace], due: Callable[[Route, float], float]
+    ) -> None:
+        """Let a fleet replace each pace, and have the last word on when a route is due."""
+        self._share_pace, self._shared_due = pace, due
+        self.paces.update({name: pace(name, own) for name, own in self.paces.items()})
 
     def __getitem__(self, name: str) -> HostPace:
         pace = self.paces.get(name)
         if pace is None:
             limits = self._config.slot_limits.get(name, self._config.limits)
-            pace = self.paces[name] = HostPace(limits)
+            pace = HostPace(limits)
+            if self._share_pace:
+                pace = self._share_pace(name, pace)
+            self.paces[name] = pace
         return pace
 
     def due(self, route: Route) -> float:
         due = self[route.scope].due()
-        if route.host == route.scope:
-            return due
-        return max(due, self[route.host].due_for_anyone())
+        if route.host != route.scope:
+            due = max(due, self[route.host].due_for_anyone())
+        return self._shared_due(route, due) if self._shared_due else due
 
     def unavailable(self, route: Route, now: float) -> HostUnavailable | None:
         """Return the error that requests on this route get instead of a wait, if any."""

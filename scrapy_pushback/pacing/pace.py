@@ -28,7 +28,7 @@ from scrapy_pushback.pacing.verdict import ANSWERS, FAILURES, Answer, Verdict
 # Timers fire a little late. Without making up for it, a fast limit is never reached.
 _TIMER_SLACK = 0.004
 # Seconds of silence after which connections are likely closed, as for a new host.
-_COLD_AFTER = 30.0
+COLD_AFTER = 30.0
 _PROBES_PER_PATIENCE = 3
 
 
@@ -158,7 +158,7 @@ class HostPace:
         if self.unresolved:
             return self.adaptation.least_gap > 0
         return (
-            now - self.last_send > _COLD_AFTER
+            now - self.last_send > COLD_AFTER
             or self.last_send < self.held_until
             or self.patience is not None
             or self.adaptation.delay.episode is not None

@@ -46,6 +46,8 @@ class Dispatch:
         self._alarm: CallLaterResult | None = None
         self._alarm_at = math.inf
         self.queues: list[Turns] = []
+        self.spare_requests: int | None = None
+        """With a queue that others share: how many may wait here, besides one a route."""
         gate.on_review.append(self._review)
 
     def serve(self, turns: Turns) -> None:
@@ -78,10 +80,16 @@ class Dispatch:
             if not self._claims[scope].count:
                 del self._claims[scope]
             self._review(scope)
+        elif self.spare_requests is not None:
+            compat.wake_engine(self._crawler)
 
     def needs_backout(self) -> bool:
-        if compat.active_requests(self._crawler) - self._room.seated >= self._concurrency:
+        active = compat.active_requests(self._crawler)
+        if active - self._room.seated >= self._concurrency:
             return True
+        if self.spare_requests is not None:
+            waiting = active - self._gate.open_downloads
+            return waiting - len(self._gate.waiting_routes()) >= self.spare_requests
         # An empty-handed scheduler makes the engine ask a lazy `start()` for more.
         if sum(turns.requests for turns in self.queues) < self._lookahead:
             return False

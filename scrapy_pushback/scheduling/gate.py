@@ -23,7 +23,7 @@ from scrapy_pushback.pacing.records import Ticket
 from scrapy_pushback.scheduling.waiting_room import WaitingRoom
 
 # A timer that fires later than this shows a busy loop, which may still hold the request.
-_DEPARTURE_CHECK = 0.003
+DEPARTURE_CHECK = 0.003
 
 
 @dataclass(slots=True)
@@ -56,6 +56,9 @@ class Gate:
         self._departing: dict[str, Permit] = {}
         self.on_review: list[Callable[[str], None]] = []
         """Called with a scope whose next request may have become due sooner."""
+        self.on_permit: list[Callable[[Permit], None]] = []
+        """Called as a request is let through. A listener must not call back into the gate."""
+        self.open_downloads = 0
 
     def has_waiters(self, route: Route) -> bool:
         return route in self._lines.get(route.scope, ())
@@ -63,11 +66,15 @@ class Gate:
     def waiting_routes(self) -> list[Route]:
         return [route for lines in self._lines.values() for route in lines]
 
+    def is_departing(self, name: str) -> bool:
+        """Whether a floor has yet to start counting, because its request may not have left."""
+        return name in self._departing
+
     def due(self, route: Route, now: float) -> float:
         """Return when the next request on `route` can be sent or failed."""
         due = self._hosts.due(route)
         if self._departing and (route.host in self._departing or route.scope in self._departing):
-            due = max(due, now + _DEPARTURE_CHECK)
+            due = max(due, now + DEPARTURE_CHECK)
         gives_up_at = self._hosts[route.scope].gives_up_at
         return min(due, gives_up_at) if gives_up_at > now else due
 
@@ -89,6 +96,7 @@ class Gate:
         permit.is_open = False
         permit.ticket = permit.pace.release(permit.ticket)
         self._free += 1
+        self.open_downloads -= 1
 
     def review(self, scope: str) -> None:
         """Look again at everything that waits for this pace, or for a free download."""
@@ -153,22 +161,25 @@ class Gate:
         permit = Permit(route, pace, host, pace.send(now, random.random()))
         permit.arrived_by(now)
         self._free -= 1
+        self.open_downloads += 1
         if pace.limits.delay or host.robots_delay:
             self._departing[route.scope] = permit
             if host.robots_delay:
                 self._departing[route.host] = permit
-            call_later(_DEPARTURE_CHECK, self._check_departure, permit, now)
+            call_later(DEPARTURE_CHECK, self._check_departure, permit, now)
+        for listener in self.on_permit:
+            listener(permit)
         return permit
 
     def _check_departure(self, permit: Permit, armed: float) -> None:
         """Count a floor from when the loop has had time to write the request."""
         now = clock.now()
-        is_late = now - armed > 3 * _DEPARTURE_CHECK
+        is_late = now - armed > 3 * DEPARTURE_CHECK
         if permit.is_open and is_late:
             permit.arrived_by(now)
             # A loop that is always busy must not hold the host back for ever.
             if now - permit.ticket.sent < max(permit.pace.gap, permit.host.robots_delay, 0.25):
-                call_later(_DEPARTURE_CHECK, self._check_departure, permit, now)
+                call_later(DEPARTURE_CHECK, self._check_departure, permit, now)
                 return
         for name in permit.route:
             if self._departing.get(name) is permit:
