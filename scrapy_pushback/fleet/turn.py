@@ -69,7 +69,8 @@ class Turn:
             return self._unused_until(due, now)
         if self.permit.is_open:
             # An answer that comes in time travels with the turn, and saves a round trip.
-            return self.first_send + max(_LENGTH, self.pace.gap / 2)
+            gap = due - self.first_send if due < math.inf else self.pace.gap
+            return self.first_send + max(_LENGTH, gap / 2)
         if self.sends == 1 and not self.pace.robots_delay and len(self.pace.users) > 1:
             self.read_by = self.read_by or now + _READING_TIME
             return self.read_by

@@ -107,7 +107,7 @@ class Worker:
         scope.scopes.add(route.scope)
         host.scopes.add(route.scope)
         if now < self._fleet.apart_until:
-            due = self._due_apart(scope, host, max(due, now))
+            due = self._due_apart(scope, host, due, now)
             if self._fleet.is_cut_off:
                 return due
         if not self._may_send(scope, now):
@@ -117,12 +117,12 @@ class Worker:
             return due if self._may_send(host, now) else math.inf
         return due
 
-    def _due_apart(self, scope: Turn, host: Turn, due: float) -> float:
-        spaced = max(due, self._share(scope).due(scope.pace))
+    def _due_apart(self, scope: Turn, host: Turn, due: float, now: float) -> float:
+        spaced = max(due, now, self._share(scope).due(scope.pace))
         floor = max(scope.pace.limits.delay, host.pace.robots_delay)
         share = self._share(host if floor == host.pace.robots_delay else scope)
         slot = share.next_slot(spaced, floor, self._clock.shift)
-        return min(slot, max(due, self._fleet.apart_until))
+        return due if slot <= now else min(slot, max(due, self._fleet.apart_until))
 
     def _share(self, turn: Turn) -> Share:
         since = self._fleet.apart_since
@@ -212,7 +212,7 @@ class Worker:
             return
         now, due = clock.now(), turn.pace.due()
         if now < self._fleet.apart_until:
-            due = self._due_apart(turn, turn, max(due, now))
+            due = self._due_apart(turn, turn, due, now)
         ends = turn.ends_at(due, now)
         if self._gate.is_departing(turn.name):
             ends = max(ends, now + DEPARTURE_CHECK)

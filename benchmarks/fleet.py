@@ -1,0 +1,113 @@
+"""Several workers on one site, through one Redis. docs/fleet.md has the method."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from redis import Redis
+
+from benchmarks.crawlers.job import PER_HOST, Job
+from benchmarks.processes import ROOT, crawling
+from benchmarks.scoring import score
+from benchmarks.servers import serve
+from benchmarks.sites import SITES, Site
+
+MOST_ROUND_TRIPS = 2
+LOGS = ROOT / "benchmarks" / "results" / "fleet"
+
+
+@dataclass(frozen=True)
+class Case:
+    site: Site
+    workers: int
+    part_of_duration: float = 1.0
+
+
+CASES = {
+    "crawl-delay": Case(Site("delay", "Crawl-delay 0.25", (4,), 0.9, crawl_delay=0.25), 3, 0.5),
+    "nginx-10": Case(replace(SITES["nginx-10"], least_share=0.85, most_refused=0.03), 4),
+    "quota": Case(replace(SITES["quota"], least_share=0.85), 3, 0.25),
+    "open": Case(replace(SITES["open"], least_share=0.8), 4, 0.25),
+}
+
+
+@contextmanager
+def redis_server() -> Iterator[tuple[str, Redis]]:
+    program = shutil.which("redis-server")
+    if program is None:
+        raise SystemExit("This benchmark needs Redis. On Debian: apt-get install redis-server")
+    with tempfile.TemporaryDirectory() as directory:
+        socket = Path(directory, "redis.sock")
+        command = [program, "--port", "0", "--unixsocket", str(socket), "--save", ""]
+        with subprocess.Popen(command, cwd=directory, stdout=subprocess.DEVNULL) as process:
+            try:
+                while not socket.exists():
+                    if process.poll() is not None:
+                        raise RuntimeError("Redis did not start")
+                    time.sleep(0.05)
+                with Redis(unix_socket_path=str(socket)) as client:
+                    yield f"unix://{socket}", client
+            finally:
+                process.terminate()
+
+
+def redis_usage(client: Redis) -> tuple[int, float]:
+    """Return the script calls that Redis has counted, and the CPU seconds that it has used."""
+    calls = client.info("commandstats").get("cmdstat_evalsha", {}).get("calls", 0)
+    cpu = client.info("cpu")
+    return calls, cpu["used_cpu_user"] + cpu["used_cpu_sys"]
+
+
+def measure(name: str, case: Case, duration: float) -> list[str]:
+    site, pages = case.site, round(max(case.site.rates) * PER_HOST * duration)
+    with serve([site], duration) as servers, redis_server() as (url, client):
+        job = Job("pushback", servers.roots, pages, settings={"PUSHBACK_REDIS_URL": url})
+        with crawling({f"{name}-{number}": job for number in range(case.workers)}, LOGS) as crawls:
+            calls_before, cpu_before = redis_usage(client)
+            time.sleep(duration + 2)
+            calls, cpu = redis_usage(client)
+            hits = servers.hits()[0]
+            for crawl in crawls:
+                if crawl.process.poll() is not None:
+                    raise RuntimeError(f"A worker stopped before its time. See {crawl.log}")
+        shutil.copy(servers.log, LOGS / f"{name}-access.log")
+    result = score(site, hits, duration)
+    trips = (calls - calls_before) / len(hits)
+    is_met = not result.misses(site) and trips <= MOST_ROUND_TRIPS
+    return [
+        site.title,
+        str(case.workers),
+        f"{duration:.0f} s",
+        f"{result.share:.1%} ({site.least_share:.0%})",
+        f"{result.refused_share:.1%} ({site.most_refused:.0%})",
+        str(result.early),
+        f"{trips:.2f}",
+        f"{(cpu - cpu_before) / len(hits) * 1000:.2f} ms",
+        "✓" if is_met else "✗",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fleet", description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--duration", type=int, default=120, help="seconds of the longest crawl")
+    options = parser.parse_args()
+    heads = ["Site", "Workers", "Time", "Share of the limit (target)", "Refused (target)", "Early"]
+    heads += ["Round trips a request", "Redis CPU a request", "Met"]
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|", flush=True)
+    for name in options.cases:
+        case = CASES[name]
+        row = measure(name, case, options.duration * case.part_of_duration)
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

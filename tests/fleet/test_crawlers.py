@@ -1,0 +1,143 @@
+"""Workers as crawlers of this process, which start much sooner than processes do."""
+
+import sys
+
+import pytest
+from scrapy import Request
+from twisted.internet.defer import Deferred, gatherResults
+
+from scrapy_pushback import HostUnavailable
+from tests.fleet.conftest import PASSWORD
+from tests.support.crawling import Recorder, crawl
+from tests.support.site import Reply, closed_port, gaps, slow_down
+
+
+async def together(redis, *targets, spider=Recorder, **settings):
+    crawls = (crawl(each, spider, PUSHBACK_REDIS_URL=redis.url, **settings) for each in targets)
+    return await gatherResults([Deferred.fromCoroutine(each) for each in crawls])
+
+
+def shares(site, workers, pages):
+    return [site.urls(pages, f"/{number}/") for number in range(workers)]
+
+
+async def test_the_concurrency_limit_is_the_fleets(serve, redis):
+    site = serve(Reply(delay=0.2))
+    await together(redis, *shares(site, 3, 8), CONCURRENT_REQUESTS_PER_DOMAIN=3)
+    assert len(site.pages) == 24
+    assert max(hit.open for hit in site.pages) == 3
+
+
+async def test_a_request_costs_at_most_two_round_trips(serve, redis):
+    site = serve()
+    spiders = await together(redis, *shares(site, 3, 15), DOWNLOAD_DELAY=0.08)
+    assert len(site.pages) == 45
+    assert 45 <= sum(spider.stats["pushback/fleet/round_trips"] for spider in spiders) <= 90
+
+
+async def test_a_worker_alone_on_its_host_keeps_the_turn(serve, redis):
+    spiders = await together(redis, serve().urls(100), serve().urls(100))
+    assert [len(spider.responses) for spider in spiders] == [100, 100]
+    assert all(spider.stats["pushback/fleet/round_trips"] < 30 for spider in spiders)
+
+
+async def test_a_declared_quota_is_not_overrun(serve, redis):
+    def respond(hit):
+        headers = {"X-RateLimit-Remaining": max(0, 10 - hit.number), "X-RateLimit-Reset": 9999}
+        return Reply(headers=headers, delay=0.1)
+
+    site = serve(respond)
+    spiders = await together(redis, *shares(site, 3, 8))
+    assert len(site.pages) == 10
+    assert [error.cause for spider in spiders for error in spider.errors] == ["max_wait"] * 14
+
+
+async def test_a_hold_outlives_the_worker_that_was_told(serve, redis):
+    site = serve(lambda hit: slow_down(2) if hit.number == 1 else None)
+    await together(redis, [site.url("/first")], RETRY_ENABLED=False)
+    await together(redis, [site.url("/second")])
+    assert gaps(site.pages)[0] >= 2
+
+
+async def test_a_wait_that_is_too_long_stops_every_worker(serve, redis):
+    site = serve(slow_down(100_000))
+    spiders = await together(redis, *shares(site, 3, 4))
+    assert len(site.pages) == 1
+    assert [len(spider.errors) for spider in spiders] == [4, 4, 4]
+    assert all(isinstance(error, HostUnavailable) for error in spiders[0].errors[1:])
+
+
+@pytest.mark.parametrize("slots", ["aaa", "abc"])
+async def test_the_hosts_floor_binds_every_workers_slots(serve, redis, slots):
+    site = serve(robots="User-agent: *\nCrawl-delay: 0.15\n")
+    targets = [
+        [Request(url, meta={"download_slot": slot}) for url in urls]
+        for slot, urls in zip(slots, shares(site, 3, 4), strict=True)
+    ]
+    await together(redis, *targets, ROBOTSTXT_OBEY=True)
+    assert len(site.pages) == 12
+    assert min(gaps(site.pages)) >= 0.12
+
+
+async def test_many_hosts_are_each_paced(serve, redis):
+    sites = [serve() for _ in range(5)]
+    targets = [[url for site in sites for url in site.urls(3, f"/{n}/")] for n in range(2)]
+    await together(redis, *targets, DOWNLOAD_DELAY=0.3)
+    assert [len(site.pages) for site in sites] == [6] * 5
+    assert min(gap for site in sites for gap in gaps(site.pages)) >= 0.24
+
+
+async def test_keys_are_namespaced_versioned_and_expire(serve, redis):
+    site = serve(lambda hit: slow_down(100_000) if hit.number == 3 else None)
+    await together(redis, *shares(site, 2, 3), PUSHBACK_REDIS_NAMESPACE="shop")
+    keys = redis.client.keys()
+    assert f"shop:v1:pace:{site.host}" in keys
+    assert all(key.startswith("shop:v1:") and redis.client.ttl(key) > 0 for key in keys)
+    # Another namespace is another fleet.
+    [other] = await together(redis, [site.url("/other")])
+    assert len(other.responses) == 1
+
+
+async def test_a_crawl_survives_an_emptied_redis(serve, redis):
+    site = serve(lambda hit: redis.client.flushall() and None if hit.number == 6 else None)
+    spiders = await together(redis, *shares(site, 2, 8), DOWNLOAD_DELAY=0.15)
+    assert [len(spider.responses) for spider in spiders] == [8, 8]
+    assert min(gaps(site.pages)) >= 0.12
+
+
+@pytest.mark.parametrize("state", ["{", "[]", '{"written": 1, "doubt": 0, "pace": {"floor": 3}}'])
+async def test_an_unreadable_state_is_replaced(serve, redis, caplog, state):
+    site = serve()
+    redis.client.hset(f"pushback:v1:pace:{site.host}", "state", state)
+    [spider] = await together(redis, site.urls(3))
+    assert len(spider.responses) == 3
+    assert caplog.text.count("Ignoring what Redis holds") == 1
+
+
+@pytest.mark.parametrize(
+    ("url", "complaint"),
+    [
+        ("redis://:{password}@127.0.0.1:{closed}", "127.0.0.1:.* can't be used"),
+        ("redis://127.0.0.1:{closed}?password={password}", "can't be used"),
+        ("redis://:x{password}@127.0.0.1:{port}", "can't be used .*password"),
+        ("redis://:{password}/x@127.0.0.1:{port}", "is not a Redis URL"),
+        ("redis://127.0.0.1:{closed}#{password}@127.0.0.1", "is not a Redis URL"),
+        ("{password}@127.0.0.1", "is not a Redis URL"),
+    ],
+)
+async def test_an_unusable_redis_fails_at_start_up(redis, caplog, url, complaint):
+    url = url.format(password=PASSWORD, port=redis.port, closed=closed_port())
+    with pytest.raises(ValueError, match=f"PUSHBACK_REDIS_URL .*{complaint}") as caught:
+        await crawl(PUSHBACK_REDIS_URL=url)
+    assert PASSWORD not in str(caught.getrepr(style="native")) + caplog.text
+
+
+async def test_a_bad_namespace_fails_at_start_up(redis):
+    with pytest.raises(ValueError, match="PUSHBACK_REDIS_NAMESPACE"):
+        await crawl(PUSHBACK_REDIS_URL=redis.url, PUSHBACK_REDIS_NAMESPACE="two words")
+
+
+async def test_a_missing_package_names_the_extra(redis, monkeypatch):
+    monkeypatch.setitem(sys.modules, "redis.connection", None)
+    with pytest.raises(ValueError, match=r"scrapy-pushback\[redis\]"):
+        await crawl(PUSHBACK_REDIS_URL=redis.url)
