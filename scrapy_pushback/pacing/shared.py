@@ -91,9 +91,14 @@ class SharedPace(HostPace):
     def take(self, worker: str, state: str | None, now: float, shift: float, doubt: float) -> None:
         """Become the holder. `shift` leads to the fleet's clock, give or take `doubt`."""
         self._open = {}
+        own = {name: getattr(self, name) for name in _SHARED_FIELDS}
         try:
             if state:
                 self._adopt(json.loads(state), now, shift, doubt)
+        except Exception:
+            for name, value in own.items():
+                setattr(self, name, value)
+            raise
         finally:
             if worker != self._worker or worker not in self._open:
                 self._open[worker] = self.own_open
@@ -174,7 +179,8 @@ class SharedPace(HostPace):
         self._fleet_robots_delay = delay if now < self._fleet_robots_expiry else 0.0
         self.set_robots_delay(self._own_robots_delay)
         self.users = {name: seen - shift for name, seen in state["users"].items()}
-        self._open = state["open"]
+        self.due()  # a state that is unusable must fail here, where it can be undone
+        self._open = {name: int(count) for name, count in state["open"].items()}
 
     def _merge_waits(self, arrival: float, quickest: float, since: float, until: float) -> None:
         self.floor.arrived_by(arrival)
