@@ -69,15 +69,16 @@ def redis_usage(client: Redis) -> tuple[int, float]:
 def measure(name: str, case: Case, duration: float) -> list[str]:
     site, pages = case.site, round(max(case.site.rates) * PER_HOST * duration)
     with serve([site], duration) as servers, redis_server() as (url, client):
-        job = Job("pushback", servers.roots, pages, settings={"PUSHBACK_REDIS_URL": url})
-        with crawling({f"{name}-{number}": job for number in range(case.workers)}, LOGS) as crawls:
+        settings = {"PUSHBACK_REDIS_URL": url}
+        job = Job("pushback", servers.roots, pages, queue_first=True, settings=settings)
+        logs = [LOGS / f"{name}-{number}.log" for number in range(case.workers)]
+        with crawling(dict.fromkeys(logs, job)) as crawls:
             calls_before, cpu_before = redis_usage(client)
             time.sleep(duration + 2)
             calls, cpu = redis_usage(client)
             hits = servers.hits()[0]
             for crawl in crawls:
-                if crawl.process.poll() is not None:
-                    raise RuntimeError(f"A worker stopped before its time. See {crawl.log}")
+                crawl.check_running()
         shutil.copy(servers.log, LOGS / f"{name}-access.log")
     result = score(site, hits, duration)
     trips = (calls - calls_before) / len(hits)
