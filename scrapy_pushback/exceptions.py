@@ -13,7 +13,7 @@ class Blocked(HttpError):
 class HostUnavailable(IgnoreRequest):
     """The request was not sent. The message gives the reason.
 
-    `cause` is ``max_wait``, ``gave_up``, ``robots_unavailable`` or ``closing``.
+    `cause` is ``max_wait``, ``gave_up``, ``robots_unavailable``, ``no_proxy`` or ``closing``.
     """
 
     def __init__(self, host: str, cause: str, reason: str) -> None:

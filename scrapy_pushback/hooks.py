@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
+from contextlib import suppress
 from typing import Any
 
 from scrapy import Request
@@ -12,8 +14,10 @@ from scrapy.downloadermiddlewares.httpcompression import HttpCompressionMiddlewa
 from scrapy.exceptions import NotSupported
 from scrapy.http import Response, TextResponse
 from scrapy.utils.defer import ensure_awaitable
+from scrapy.utils.misc import arg_to_iter
 
 from scrapy_pushback.decisions import Decisions
+from scrapy_pushback.exceptions import HostUnavailable
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +97,43 @@ class RetryBlockedRequest(Hook):
         except Exception:
             self.report_failure()
             return retry
+
+
+class SessionRenewed(Hook):
+    """Runs the hook as a dialogue: it yields a request, and is sent the response."""
+
+    def __init__(self, crawler: Crawler, decisions: Decisions) -> None:
+        super().__init__(crawler, decisions, "session_renewed")
+
+    async def __call__(
+        self, block: Response, download: Callable[[Request], Awaitable[Response]]
+    ) -> None:
+        hook = self.find()
+        if hook is None:
+            return
+        try:
+            steps = hook(block)
+            if not (inspect.isgenerator(steps) or inspect.isasyncgen(steps)):
+                steps = (step for step in arg_to_iter(await ensure_awaitable(steps)))
+            response = None
+            while request := await _next_step(steps, response):
+                response = await download(request)
+                if request.callback:
+                    raise TypeError("no callback is called here: write `response = yield request`")
+        except HostUnavailable:
+            raise
+        except Exception:
+            self.report_failure()
+
+
+async def _next_step(
+    steps: Generator[Any, Any, Any] | AsyncGenerator[Any, Any], response: Response | None
+) -> Request | None:
+    with suppress(StopIteration, StopAsyncIteration):
+        if isinstance(steps, Generator):
+            return _request_or_none(steps.send(response))
+        return _request_or_none(await steps.asend(response))
+    return None
 
 
 def _request_or_none(result: object) -> Request | None:

@@ -52,6 +52,14 @@ class Trail(TypedDict, total=False):
     """The URL and `retry_times` with which the request reached the spider."""
     is_robots: bool
     after_robots_failure: float
+    blocked_on: list[int]
+    """The proxies on which it was blocked, each by its place in PUSHBACK_PROXIES."""
+    blocked_at: float
+    is_forbidden: bool
+    """A proxy that serves other pages was blocked on this one too."""
+    failed_on: list[int]
+    """The proxies that failed it. Those attempts are not among its `retries`."""
+    is_login: bool
 
 
 def trail_of(request: Request) -> Trail:

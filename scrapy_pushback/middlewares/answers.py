@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container
 
 from scrapy import Request
@@ -26,6 +27,24 @@ _BROKEN_OFF = {
     "ConnectionError",
 }
 
+# Playwright has one class for all faults, with Chromium's or Firefox's code in the message.
+_BROWSER_CODE = re.compile(r"(?:net::ERR|NS_ERROR)_([A-Z0-9_]+)")
+_BROWSER_FAULTS = [
+    (re.compile(codes), name)
+    for codes, name in [
+        ("PROXY_CONNECTION|UNKNOWN_PROXY|SOCKS_CONNECTION_FAILED", "ProxyError"),
+        ("TUNNEL|PROXY|SOCKS", "TunnelError"),
+        ("NAME_NOT_RESOLVED|NAME_RESOLUTION|UNKNOWN_HOST", "DNSLookupError"),
+        ("TIMED_OUT|TIMEOUT", "TimeoutError"),
+        (
+            "CONNECTION_|UNREACHABLE|EMPTY_RESPONSE|NET_RESET|NET_INTERRUPT|HTTP2_|"
+            "INCOMPLETE_CHUNKED|LENGTH_MISMATCH",
+            "ConnectionError",
+        ),
+    ]
+]
+_REFUSED_CREDENTIALS = re.compile(r"(?<![\w.:])40[17]\b")
+
 
 def is_robots_file(request: Request) -> bool:
     return trail_of(request).get("is_robots") or urlparse_cached(request).path == "/robots.txt"
@@ -39,6 +58,8 @@ def answer_in(
         for name, values in response.headers.items()
     }
     answer = judge(response.status, headers, block_codes, now)
+    if response.status in {401, 407} and request.meta.get("proxy"):
+        answer = _whose_challenge(request, response, answer)
     if not is_robots_file(request):
         return answer
     if response.status == 429 or response.status >= 500:
@@ -47,7 +68,7 @@ def answer_in(
 
 
 def answer_for(request: Request, exception: BaseException) -> Answer:
-    names = compat.exception_names(exception)
+    names = _fault_names(exception)
     timed_out = bool(names & _TIMED_OUT)
     # Behind a proxy, the only name that we look up and connect to is the proxy's.
     never_connected = names & _UNRESOLVED or (names & _NOT_CONNECTED and not timed_out)
@@ -60,3 +81,29 @@ def answer_for(request: Request, exception: BaseException) -> Answer:
     if names & (_NOT_CONNECTED | _BROKEN_OFF):
         return Answer(Verdict.NO_ANSWER, "connection")
     return UNRELATED
+
+
+def proxy_is_down(fault: BaseException) -> bool:
+    """A working proxy also fails to open a tunnel, when it is the site that is down."""
+    is_tunnel = _fault_names(fault) & {"TunnelError", "ClientHttpProxyError"}
+    return not is_tunnel or bool(_REFUSED_CREDENTIALS.search(str(fault)))
+
+
+def _whose_challenge(request: Request, response: Response, answer: Answer) -> Answer:
+    if urlparse_cached(request).scheme == "https" and not request.meta.get("playwright"):
+        # It came out of the tunnel, so from the site.
+        return answer._replace(verdict=Verdict.ERROR) if response.status == 407 else answer
+    # Tinyproxy answers wrong credentials with a 401.
+    is_tinyproxy = (response.headers.get(b"Server") or b"").startswith(b"tinyproxy")
+    return answer._replace(verdict=Verdict.PROXY_FAULT) if is_tinyproxy else answer
+
+
+def _fault_names(exception: BaseException) -> set[str]:
+    names = compat.exception_names(exception)
+    if not type(exception).__module__.startswith("playwright."):
+        return names
+    message = str(exception).partition("\n")[0]
+    if code := _BROWSER_CODE.search(message):
+        return next(({name} for codes, name in _BROWSER_FAULTS if codes.search(code[1])), set())
+    # A selector that never appears is no failure of the site.
+    return names if message.startswith("Page.goto") else set()

@@ -14,13 +14,14 @@ from scrapy.utils.httpobj import urlparse_cached
 from scrapy_pushback import clock, compat
 from scrapy_pushback.hooks import IsBlocked
 from scrapy_pushback.hosts import UNPACED, route_of
+from scrapy_pushback.identity.middleware import IdentityMiddleware, RulesChanged
 from scrapy_pushback.middlewares.answers import answer_for, answer_in, is_robots_file
 from scrapy_pushback.middlewares.downloads import Downloads
 from scrapy_pushback.pacing.verdict import Answer, Verdict
 from scrapy_pushback.recovery.marks import mark_exception, mark_response
 from scrapy_pushback.scheduling.waiting_room import Closing
 from scrapy_pushback.throttle import PushbackThrottle
-from scrapy_pushback.trail import extend_trail, trail_of
+from scrapy_pushback.trail import extend_trail, past_the_dupefilter, trail_of
 
 
 class PushbackMiddleware:
@@ -29,6 +30,7 @@ class PushbackMiddleware:
         self._throttle = PushbackThrottle.of(crawler)
         self._downloads = Downloads(self._throttle)
         self._is_blocked = IsBlocked(crawler, self._throttle.decisions)
+        self._identity: IdentityMiddleware | None = None
         compat.silence_autothrottle(crawler)
         crawler.signals.connect(self._spider_opened, signals.spider_opened)
         crawler.signals.connect(self._downloads.lag.stop, signals.spider_closed)
@@ -45,11 +47,15 @@ class PushbackMiddleware:
             return None
         throttle = self._throttle
         try:
-            permit = await throttle.gate.acquire(request, route)
+            permit = await (self._identity or throttle.gate).acquire(request, route)
         except Closing:
             return throttle.room.send_back(request)
+        except RulesChanged:
+            return past_the_dupefilter(request)
         throttle.dispatch.unclaim(request)
         self._downloads.begin(request, permit)
+        if self._identity and (download := self._downloads.get(request)):
+            self._identity.began(request, download)
         if request.meta.get("download_slot") is None:
             extend_trail(request, {"auto_slot": compat.slot_key(self._crawler, request)})
         return None
@@ -60,6 +66,8 @@ class PushbackMiddleware:
             answer = download.answer or self._downloads.stop(
                 request, download, self._judge(request, response)
             )
+            if self._identity:
+                self._identity.undress(request)
         else:
             request.meta["pushback_latency"] = trail_of(request).get("latency", 0.0)
             if "cached" not in response.flags or route_of(request) == UNPACED:
@@ -72,19 +80,28 @@ class PushbackMiddleware:
             and await self._is_blocked(request, response)
         ):
             answer = answer.blocked("is_blocked")
+        if self._identity:
+            self._identity.answered(request, response, answer)
         mark_response(request, response, answer, self._downloads.settle(request, answer))
         return response
 
-    def process_exception(self, request: Request, exception: Exception) -> None:
-        if self._downloads.get(request) is not None:
-            answer = answer_for(request, exception)
-            self._downloads.settle(request, answer)
-            mark_exception(request, answer)
+    def process_exception(self, request: Request, exception: Exception) -> Response | None:
+        if self._downloads.get(request) is None:
+            return None
+        answer = answer_for(request, exception)
+        if self._identity:
+            if response := self._identity.response_behind(request, exception):
+                return response
+            answer = self._identity.failed(request, exception, answer)
+        self._downloads.settle(request, answer)
+        mark_exception(request, answer)
+        return None
 
     def _judge(self, request: Request, response: Response) -> Answer:
         return answer_in(request, response, self._throttle.config.block_codes, clock.now())
 
     def _spider_opened(self) -> None:
+        self._identity = self._crawler.get_downloader_middleware(IdentityMiddleware)
         compat.after_each_fetch(self._crawler, self._fetched)
 
     def _reached_downloader(self, request: Request) -> None:
@@ -102,5 +119,7 @@ class PushbackMiddleware:
             self._downloads.stop(request, download, self._judge(request, response))
 
     def _fetched(self, request: Request) -> None:
+        if self._identity:
+            self._identity.finished(request)
         self._downloads.settle(request)
         self._throttle.dispatch.unclaim(request)

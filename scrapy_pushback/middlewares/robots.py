@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 
 from scrapy import Request, signals
 from scrapy.crawler import Crawler
@@ -18,6 +19,7 @@ from twisted.internet.defer import Deferred
 from scrapy_pushback import clock, compat
 from scrapy_pushback.exceptions import HostUnavailable
 from scrapy_pushback.hosts import UNPACED, route_of
+from scrapy_pushback.identity.middleware import IdentityMiddleware
 from scrapy_pushback.middlewares.robots_fetch import PATIENCE, RobotsFetcher
 from scrapy_pushback.pacing.records import Action, Step
 from scrapy_pushback.pacing.robots_text import Delays, clean
@@ -36,6 +38,8 @@ class Rules:
     parser: RobotParser
     delays: Delays
     expires: float
+    edition: int = 0
+    """See `IdentityMiddleware.robots_edition`."""
 
 
 @dataclass(slots=True)
@@ -74,8 +78,8 @@ class RobotsMiddleware:
             return None
         origins = self._origins.setdefault(route.host, {})
         origin = origins.setdefault(_origin_of(request), _Origin())
-        rules = origin.rules
-        if rules is None or rules.expires < clock.now():
+        rules = origin.rules if origin.rules and origin.rules.expires >= clock.now() else None
+        while rules is None or rules.edition != self._edition(route.host):
             try:
                 rules = await self._wait_for_rules(origin, request)
             except Closing:
@@ -95,6 +99,13 @@ class RobotsMiddleware:
             self._throttle.decisions.record(route.host, step, request)
             raise IgnoreRequest(step.reason)
         return None
+
+    @cached_property
+    def _identity(self) -> IdentityMiddleware | None:
+        return self._crawler.get_downloader_middleware(IdentityMiddleware)
+
+    def _edition(self, host: str) -> int:
+        return self._identity.robots_edition(host) if self._identity else 0
 
     async def _wait_for_rules(self, origin: _Origin, request: Request) -> Rules:
         room = self._throttle.room
@@ -126,6 +137,7 @@ class RobotsMiddleware:
 
     async def _read_rules(self, origin: _Origin, request: Request) -> Rules:
         url = urlparse_cached(request)
+        edition = self._edition(route_of(request).host)
         text = clean(await self._fetcher.fetch(f"{url.scheme}://{url.netloc}", request))
         if len(text) <= _PARSED_INLINE:
             rules = self._parse(text)
@@ -137,6 +149,7 @@ class RobotsMiddleware:
         await self._crawler.signals.send_catch_log_async(
             compat.robots_parsed, robotparser=rules.parser, request=request
         )
+        rules.edition = edition
         origin.rules, origin.delay, origin.failure = rules, 0.0, None
         return rules
 

@@ -13,6 +13,7 @@ from scrapy_pushback import clock
 from scrapy_pushback.exceptions import Blocked, HostUnavailable
 from scrapy_pushback.hooks import RetryBlockedRequest
 from scrapy_pushback.hosts import route_of
+from scrapy_pushback.identity.pages import close_page, discard_page
 from scrapy_pushback.pacing.records import Action, Step
 from scrapy_pushback.pacing.verdict import Verdict
 from scrapy_pushback.recovery.marks import refusal_in, unmark
@@ -85,6 +86,8 @@ class RecoveryMiddleware:
             self._record_drop(
                 request, setback["cause"], f"{setback['words']} on attempt {attempts}"
             )
+        if request.errback is None:
+            close_page(self._crawler, request)
         end_trail(request)
 
     def refusal_to_recover(self, request: Request, response: Response) -> Setback | None:
@@ -112,6 +115,7 @@ class RecoveryMiddleware:
             objection = "retry_blocked_request() returned None"
         reason = f"{setback['words']}, and {objection}"
         self._record_drop(first_of_chain(request), stop.cause if stop else setback["cause"], reason)
+        close_page(self._crawler, request)
         end_trail(request)
         raise Blocked(response, reason)
 
@@ -162,6 +166,8 @@ class RecoveryMiddleware:
         trail = trail_of(request)
         retries = trail.get("retries", 0) + 1
         extend_trail(retry, {"retries": retries}, "setback")
+        discard_page(self._crawler, request)
+        retry.meta.pop("playwright_page", None)
         step = Step(Action.RETRY, setback["cause"], f"retry {retries} after {setback['words']}")
         self._throttle.decisions.record(route_of(request).scope, step, retry)
         return retry

@@ -10,7 +10,7 @@ from scrapy_pushback.config import SLOW_DOWN_RETRIES, RetryConfig
 from scrapy_pushback.pacing.verdict import Verdict
 from scrapy_pushback.trail import Setback, trail_of
 
-_REPEATABLE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
+REPEATABLE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 # After a gateway error, a POST may well have been carried out.
 _NOT_CARRIED_OUT = frozenset({429, 503})
 
@@ -57,7 +57,7 @@ class RetryPolicy:
         retries = trail.get("retries", 0)
         if setback["verdict"] == Verdict.BLOCKED:
             method = trail.get("origin", {}).get("method", request.method)
-            if method not in _REPEATABLE_METHODS and not request.meta.get("pushback_resend"):
+            if method not in REPEATABLE_METHODS and not request.meta.get("pushback_resend"):
                 return f"a blocked {method} is sent again only with the pushback_resend meta key"
             left = self._blocked_limit(request, setback) + self.excused(request) - retries
         else:
@@ -81,6 +81,6 @@ class RetryPolicy:
         stock_would_retry = setback["status"] in self._config.stock_codes
         if "RETRY_HTTP_CODES" in self._config.chosen and not stock_would_retry:
             return 0
-        if request.method not in _REPEATABLE_METHODS and setback["status"] not in _NOT_CARRIED_OUT:
+        if request.method not in REPEATABLE_METHODS and setback["status"] not in _NOT_CARRIED_OUT:
             return self.stock_limit(request) if stock_would_retry else 0
         return self.stock_limit(request) if self._user_set_a_limit(request) else SLOW_DOWN_RETRIES

@@ -14,6 +14,7 @@ from scrapy import Request
 from scrapy.downloadermiddlewares.retry import RetryMiddleware
 from scrapy.http import Response
 
+from scrapy_pushback.identity.pages import discard_page
 from scrapy_pushback.recovery.middleware import RecoveryMiddleware
 from scrapy_pushback.trail import trail_of
 
@@ -53,6 +54,9 @@ class CooperativeRetryMiddleware(RetryMiddleware):
         usual = self.max_retry_times
         self.max_retry_times += self._recovery.policy.excused(request)
         try:
-            return retry()
+            outcome = retry()
         finally:
             self.max_retry_times = usual
+        if isinstance(outcome, Request):
+            discard_page(self.crawler, outcome)
+        return outcome
