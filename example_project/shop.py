@@ -12,6 +12,8 @@ RATE, BURST = 6, 5
 CAPTCHA_AFTER = 4
 """Refusals in a row, after which the shop shows a captcha instead of a 429."""
 CAPTCHA = '<form id="captcha">Are you a robot?</form>'
+RARE_BOOK = """<p id="needs-javascript">This page needs JavaScript.</p>
+<script>document.body.innerHTML = '<h1 class="title">Rare book {number}</h1>'</script>"""
 
 
 class Shop(ThreadingHTTPServer):
@@ -38,6 +40,8 @@ class Shop(ThreadingHTTPServer):
         if path == "/":
             links = (f'<a class="book" href="/book/{n}">Book {n}</a>' for n in range(BOOKS))
             return 200, "\n".join(links)
+        if path.startswith("/rare/") and (number := path.removeprefix("/rare/")).isdigit():
+            return 200, RARE_BOOK.format(number=number)
         return 200, f'<h1 class="title">Book {path.removeprefix("/book/")}</h1>'
 
     def _admit(self) -> bool:
