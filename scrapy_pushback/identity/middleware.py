@@ -14,7 +14,7 @@ from scrapy_pushback.hosts import Route
 from scrapy_pushback.identity import compat
 from scrapy_pushback.identity.navigations import Navigations
 from scrapy_pushback.identity.outcomes import DIRECT, Outcomes, Ride
-from scrapy_pushback.identity.outfits import Outfits
+from scrapy_pushback.identity.outfits import Outfits, mask_credentials
 from scrapy_pushback.identity.pages import discard_page
 from scrapy_pushback.identity.pool import Pool
 from scrapy_pushback.identity.proxy_list import Proxy
@@ -100,7 +100,12 @@ class IdentityMiddleware:
         """Return the answer as the site's pace should take it."""
         self.undress(request)
         ride = self._rides.get(request)
-        return self._outcomes.failed(request, ride, exception, answer) if ride else answer
+        if ride is None:
+            return answer
+        answer = self._outcomes.failed(request, ride, exception, answer)
+        if ride.proxy.user:
+            mask_credentials(exception)
+        return answer
 
     def finished(self, request: Request) -> None:
         self._outfits.take_off(request)

@@ -7,6 +7,7 @@ another proxy nor a job directory.
 from __future__ import annotations
 
 import base64
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -23,6 +24,14 @@ from scrapy_pushback.scheduling.waiting_room import WaitingRoom
 from scrapy_pushback.trail import lend_meta, restore
 
 _AUTHORIZATION = b"Proxy-Authorization"
+_USERINFO = re.compile(r"(?<=://)\S*@")
+
+
+def mask_credentials(error: Exception) -> None:
+    """The aiohttp handler quotes the proxy's whole URL in its errors, which Scrapy logs."""
+    if _USERINFO.search(message := str(error)):
+        error.args = (_USERINFO.sub("***@", message),)
+        error.__cause__ = error.__context__ = None
 
 
 @dataclass(slots=True)

@@ -263,6 +263,15 @@ def test_a_job_paused_while_it_waits_for_a_proxy_keeps_its_pages_and_no_password
     assert Run(tmp_path, [], PUSHBACK_PROXIES=good.url, JOBDIR=job).wait().urls == site.urls(5)
 
 
+def test_a_proxy_error_that_is_logged_has_no_password(proxy, tmp_path):
+    wrong = proxy("a", "ann", "right").url.replace("right", "secret")
+    settings = {"RETRY_ENABLED": False, "TWISTED_REACTOR_ENABLED": False}
+    with SecureSite(tmp_path) as site:
+        log = Run(tmp_path, site.urls(1), PUSHBACK_PROXIES=wrong, **settings).wait().log
+    assert "Error downloading" in log
+    assert "secret" not in log
+
+
 @pytest.mark.parametrize(
     "settings",
     [
