@@ -10,6 +10,7 @@ from typing import Any
 
 from scrapy.settings import SETTINGS_PRIORITIES, BaseSettings
 
+from scrapy_pushback.masking import slot_name
 from scrapy_pushback.pacing.records import Limits
 
 logger = logging.getLogger(__name__)
@@ -139,11 +140,13 @@ def _read_jitter(settings: BaseSettings) -> float:
 
 def _read_slots(settings: BaseSettings, limits: Limits) -> dict[str, Limits]:
     try:
-        slots = {key: dict(slot) for key, slot in settings.getdict("DOWNLOAD_SLOTS").items()}
+        slots = {
+            slot_name(key): dict(slot) for key, slot in settings.getdict("DOWNLOAD_SLOTS").items()
+        }
     except (TypeError, ValueError):
         wanted = 'a dict such as {"example.com": {"delay": 2, "concurrency": 1}}'
         raise bad_setting("DOWNLOAD_SLOTS", settings["DOWNLOAD_SLOTS"], wanted) from None
-    return {str(key): _slot(f"DOWNLOAD_SLOTS[{key!r}]", slots[key], limits) for key in slots}
+    return {name: _slot(f"DOWNLOAD_SLOTS[{name!r}]", slots[name], limits) for name in slots}
 
 
 def _slot(name: str, slot: dict[str, Any], limits: Limits) -> Limits:

@@ -11,6 +11,7 @@ from scrapy.utils.httpobj import urlparse_cached
 from scrapy_pushback.config import Config
 from scrapy_pushback.decisions import Decisions
 from scrapy_pushback.exceptions import HostUnavailable
+from scrapy_pushback.masking import slot_name
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.records import Step
 from scrapy_pushback.trail import trail_of
@@ -36,7 +37,7 @@ def route_of(request: Request) -> Route:
     slot = request.meta.get("download_slot")
     if slot is None or slot == trail_of(request).get("auto_slot"):
         return Route(host, host)
-    return Route(str(slot), host)
+    return Route(slot_name(slot), host)
 
 
 class Hosts:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from urllib.parse import unquote
 
 _MASK = "***"
@@ -19,6 +20,15 @@ _SECRET_VALUE = re.compile(r"^eyJ[\w-]+\.|(?=[A-Za-z]*[0-9])[A-Za-z0-9]{24}")
 
 def mask_url(url: str) -> str:
     return _PARAMETER.sub(_mask_parameter, _USERINFO.sub(f"{_MASK}@", url))
+
+
+def slot_name(slot: object) -> str:
+    """Name a `download_slot`, which is often a proxy's URL. Distinct slots stay distinct."""
+    name = str(slot)
+    if "@" not in name and "=" not in name:
+        return name
+    masked = mask_url(name) if "//" in name else mask_url(f"//{name}")[2:]
+    return name if masked == name else f"{masked}#{zlib.crc32(name.encode()):08x}"
 
 
 def _mask_parameter(match: re.Match[str]) -> str:

@@ -2,10 +2,11 @@ import logging
 from collections import Counter
 
 import pytest
+from scrapy import Request
 
 from scrapy_pushback.masking import mask_url
 from tests.support.crawling import crawl
-from tests.support.site import slow_down
+from tests.support.site import gaps, slow_down
 
 
 @pytest.mark.parametrize(
@@ -49,3 +50,14 @@ async def test_a_host_gets_one_line_when_it_starts_and_one_when_it_stops(serve, 
     assert len(lines) == 2
     assert "is pushing back (HTTP 429)" in lines[0]
     assert "has stopped pushing back" in lines[1]
+
+
+async def test_a_slot_named_after_a_proxy_keeps_its_delay_but_not_its_password(serve, caplog):
+    caplog.set_level(logging.DEBUG, "scrapy_pushback")
+    site, slot = serve(lambda hit: 429 if hit.number == 1 else None), "http://ann:hunter2@proxy:80"
+    requests = [Request(url, meta={"download_slot": slot}) for url in site.urls(2)]
+    spider = await crawl(requests, DOWNLOAD_SLOTS={slot: {"delay": 0.4}})
+    ours = [r.getMessage() for r in caplog.records if r.name.startswith("scrapy_pushback")]
+    assert spider.decisions
+    assert "hunter2" not in repr((spider.decisions, ours))
+    assert min(gaps(site.hits)) >= 0.4

@@ -56,14 +56,18 @@ class Downloads:
         extend_trail(request, {"latency": latency})
 
         permit.pace.floor.answered(download.began, now, is_page=is_page)
-        hold = permit.pace.obey(permit.ticket, answer, now)
         if permit.host is not permit.pace:
             permit.host.floor.answered(download.began, now, is_page=is_page)
-            if permit.pace.held_until > now:
-                permit.host.hold(permit.pace.held_until - now, "retry_after", now)
+        self._obey(request, permit, answer)
+        return answer
+
+    def _obey(self, request: Request, permit: Permit, answer: Answer) -> None:
+        now = clock.now()
+        hold = permit.pace.obey(permit.ticket, answer, now)
+        if permit.host is not permit.pace and permit.pace.held_until > now:
+            permit.host.hold(permit.pace.held_until - now, "retry_after", now)
         if hold:
             self._decisions.record(permit.route.host, hold, request)
-        return answer
 
     def settle(self, request: Request, answer: Answer | None = None) -> Reaction:
         """Adapt the pace to the final verdict, and let the next request go."""
@@ -74,7 +78,11 @@ class Downloads:
         answer = answer or first_impression
         permit = download.permit
         gap = permit.pace.gap
-        self._decisions.count(f"answers/{answer.verdict.value}")
+        # Only now, by the spider's hook, may a 200 with Retry-After turn out to be a refusal.
+        was_healthy = first_impression.verdict is Verdict.HEALTHY
+        if was_healthy and answer.verdict is Verdict.BLOCKED and answer.retry_after:
+            self._obey(request, permit, answer)
+        self._decisions.answered(permit.route.scope, answer, request)
         reaction = self._teach(permit.route.scope, permit.ticket, answer, request)
         self._follow_chain(request, permit, answer)
         if self._throttle.config.debug:

@@ -131,7 +131,8 @@ class HostPace:
         adaptation = self.adaptation
         gap, since = adaptation.gap, now - self.last_send
         self.idle_before_send = max(0.0, now - self.due()) if self.patience else 0.0
-        at_limit = adaptation.rate.gap > gap * 0.8 and since <= gap * 1.5 + _TIMER_SLACK
+        on_time = since <= gap * 1.5 + _TIMER_SLACK
+        at_limit = on_time and adaptation.rate.gap > gap * 0.8
         if adaptation.delay.episode is None and since < math.inf:
             # Time in which the crawl had nothing to ask says nothing about the limit.
             adaptation.rate.spend(min(since, 2 * self.gap + 1))
@@ -139,7 +140,7 @@ class HostPace:
         ticket = Ticket(now, self.in_flight, at_limit)
         if self._needs_probe(now):
             self.probe = ticket
-        lateness = min(max(0.0, since - gap), gap / 2, _TIMER_SLACK) if at_limit else 0.0
+        lateness = min(max(0.0, since - gap), gap / 2, _TIMER_SLACK) if on_time else 0.0
         self.last_send = max(now - lateness, self.held_until)
         self.jittered_delay = self.limits.delay * (1 + self.limits.jitter * luck)
         self.floor.arrived_by(now)

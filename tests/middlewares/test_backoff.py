@@ -2,7 +2,7 @@ import pytest
 from scrapy import Request
 
 from scrapy_pushback import Blocked, HostUnavailable
-from tests.support.crawling import crawl
+from tests.support.crawling import Recorder, crawl
 from tests.support.site import Reply, closed_port, gaps, redirect, slow_down
 
 NEARLY = 0.8
@@ -55,6 +55,16 @@ async def test_retry_after_holds_every_queued_request_then_one_probe_goes(serve,
     assert len(spider.responses) == 6
     assert site.hits[1].time - site.hits[0].answered >= 1.5
     assert site.hits[2].time >= site.hits[1].answered
+
+
+async def test_retry_after_on_a_captcha_that_only_the_spider_knows_holds_the_host(serve):
+    class Wary(Recorder):
+        def is_blocked(self, response):
+            return response.text == "captcha"
+
+    site = serve(lambda hit: Reply(200, "captcha", {"Retry-After": 1}) if hit.number == 1 else None)
+    await crawl(site.urls(2), Wary)
+    assert gaps(site.hits)[0] >= 1
 
 
 @pytest.mark.parametrize("wait", ["7201", "9" * 20])

@@ -30,7 +30,8 @@ async def test_waiting_hosts_stall_nobody(serve):
     urls = held.urls(100) + slow.urls(100) + broken.urls(100) + healthy.urls(10)
     spider = await crawl(urls, Until, CONCURRENT_REQUESTS=2, ROBOTSTXT_OBEY=True)
     assert spider.urls == healthy.urls(10)
-    assert (len(held.pages), slow.pages, broken.pages, spider.errors) == (1, [], [], [])
+    assert (slow.pages, broken.pages, spider.errors) == ([], [], [])
+    assert len(held.pages) <= 2  # those that left before the first refusal was in
 
 
 async def test_a_held_image_host_does_not_stall_the_pages(serve, tmp_path):
