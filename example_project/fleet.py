@@ -1,6 +1,6 @@
 """Crawl the bundled shop with three workers at once: each on its own, then as a fleet.
 
-It needs `redis-server` and `pip install "scrapy-pushback[redis]"`.
+It needs `redis-server` and the `redis` extra: `pip install ".[redis]"`.
 """
 
 from __future__ import annotations

@@ -1,19 +1,21 @@
-"""Everything that depends on Scrapy's private attributes or on its version."""
+"""Everything that depends on the version or the private attributes of Scrapy or its plugins."""
 
 from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator, Callable, Container, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Container, Iterator
 from typing import Any, TypeVar
 
 from scrapy import Request, signals
 from scrapy.crawler import Crawler
 from scrapy.extensions.throttle import AutoThrottle
+from scrapy.http.cookies import CookieJar
 from scrapy.pqueues import _path_safe
 from scrapy.settings import default_settings
 from scrapy.utils.asyncio import is_asyncio_available
 from scrapy.utils.defer import deferred_from_coro, maybe_deferred_to_future
+from scrapy.utils.httpobj import urlparse_cached
 from twisted.internet.threads import deferToThread
 from twisted.python.failure import Failure
 
@@ -115,6 +117,10 @@ def can_run_without_reactor() -> bool:
     return hasattr(default_settings, "TWISTED_REACTOR_ENABLED")
 
 
+def is_excluded_from_cache(request: Request) -> bool:
+    return bool(request.meta.get("dont_cache") or request.meta.get("_dont_cache"))
+
+
 def slot_key(crawler: Crawler, request: Request) -> str:
     return str(_engine(crawler).downloader.get_slot_key(request))
 
@@ -159,3 +165,32 @@ def _causes(exception: BaseException | None) -> Iterator[BaseException]:
             return
         yield exception
         exception = exception.__cause__
+
+
+def proxy_is_from_environment(request: Request) -> bool:
+    return bool(request.meta.get("_scheme_proxy"))
+
+
+def forget_environment_proxy(request: Request) -> None:
+    if request.meta.pop("_scheme_proxy", None):
+        request.meta.pop("proxy", None)
+    request.meta.pop("_auth_proxy", None)
+
+
+def cookie_domains(jar: CookieJar) -> list[str]:
+    return list(jar._cookies)
+
+
+def browser_handler(crawler: Crawler, request: Request) -> Any:
+    """Return scrapy-playwright's handler, if it is the one for this request's scheme."""
+    handler = _engine(crawler).downloader.handlers._get_handler(urlparse_cached(request).scheme)
+    return handler if hasattr(handler, "context_wrappers") else None
+
+
+def browser_contexts(handler: Any) -> dict[str, Any]:
+    return {name: wrapper.context for name, wrapper in handler.context_wrappers.items()}
+
+
+async def in_browser_loop(handler: Any, call: Awaitable[Any]) -> Any:
+    """On Windows, Playwright has a thread of its own."""
+    return await getattr(handler, "_maybe_future_from_coro", lambda call: call)(call)

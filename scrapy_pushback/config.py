@@ -50,6 +50,7 @@ class Config:
     block_codes: frozenset[int]
     retry: RetryConfig
     debug: bool
+    replay: str | None
 
     def describe(self) -> str:
         limits = self.limits
@@ -85,6 +86,7 @@ def read_config(settings: BaseSettings, spider: object = None) -> Config:
             chosen=frozenset(name for name in retry_settings if is_chosen(settings, name)),
         ),
         debug=read_flag(settings, "AUTOTHROTTLE_DEBUG"),
+        replay=_read_replay(settings),
     )
 
 
@@ -136,6 +138,16 @@ def _read_jitter(settings: BaseSettings) -> float:
     if new in settings and (settings.getpriority(new) or 0) >= (settings.getpriority(old) or 0):
         return read_number(settings, new)
     return 0.5 if read_flag(settings, old) else 0.0
+
+
+def _read_replay(settings: BaseSettings) -> str | None:
+    value = settings.get("PUSHBACK_REPLAY")
+    mode = str(value).lower()
+    if mode in {"none", "", "false", "0"}:
+        return None
+    if mode not in {"auto", "offline"}:
+        raise bad_setting("PUSHBACK_REPLAY", value, '"auto", "offline" or None')
+    return mode
 
 
 def _read_slots(settings: BaseSettings, limits: Limits) -> dict[str, Limits]:

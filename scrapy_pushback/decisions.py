@@ -22,7 +22,7 @@ class Decision:
     time: float
     """Seconds since the epoch."""
     action: str
-    """``backoff``, ``hold``, ``retry``, ``drop``, ``stop`` or ``resume``."""
+    """``backoff``, ``hold``, ``retry``, ``drop``, ``stop``, ``resume`` or ``rotate``."""
     host: str
     """The hostname, or the `download_slot` that the spider chose."""
     cause: str

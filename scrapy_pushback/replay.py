@@ -17,7 +17,6 @@ from scrapy.downloadermiddlewares.httpcache import HttpCacheMiddleware
 from scrapy.exceptions import IgnoreRequest
 from scrapy.extensions.httpcache import DummyPolicy, RFC2616Policy
 from scrapy.http import Response
-from scrapy.settings import BaseSettings
 from scrapy.utils.httpobj import urlparse_cached
 from scrapy.utils.misc import load_object
 
@@ -46,19 +45,9 @@ class NotRecorded(IgnoreRequest):
     """`PUSHBACK_REPLAY` is "offline", and there is no recording. The message says why."""
 
 
-def read_mode(settings: BaseSettings) -> str | None:
-    value = settings.get("PUSHBACK_REPLAY")
-    mode = str(value).lower()
-    if mode in {"none", "", "false", "0"}:
-        return None
-    if mode not in {"auto", "offline"}:
-        raise bad_setting("PUSHBACK_REPLAY", value, '"auto", "offline" or None')
-    return mode
-
-
 def install_replay(crawler: Crawler, throttle: PushbackThrottle) -> None:
     settings = crawler.settings
-    mode = read_mode(settings)
+    mode = throttle.config.replay
     if mode is None:
         return
     cache = position(settings, _MIDDLEWARES, HttpCacheMiddleware)
@@ -144,8 +133,9 @@ class ReplayMiddleware:
 
     def __init__(self, crawler: Crawler) -> None:
         self._crawler = crawler
-        self._decisions = PushbackThrottle.of(crawler).decisions
-        self._is_offline = read_mode(crawler.settings) == "offline"
+        throttle = PushbackThrottle.of(crawler)
+        self._decisions = throttle.decisions
+        self._is_offline = throttle.config.replay == "offline"
         crawler.signals.connect(self._spider_opened, signals.spider_opened)
 
     @classmethod
@@ -155,7 +145,7 @@ class ReplayMiddleware:
     def process_request(self, request: Request) -> None:
         if not self._is_offline or urlparse_cached(request).scheme in _LOCAL_SCHEMES:
             return
-        if request.meta.get("dont_cache") or request.meta.get("_dont_cache"):
+        if compat.is_excluded_from_cache(request):
             reason = "it is excluded from the cache, and PUSHBACK_REPLAY is 'offline'"
         else:
             reason = "it was never recorded. Run once with PUSHBACK_REPLAY = 'auto'"

@@ -30,7 +30,7 @@ class Server:
             from redis.connection import parse_url  # noqa: PLC0415 - an optional dependency
         except ImportError:
             raise ValueError(
-                'PUSHBACK_REDIS_URL needs the redis package: pip install "scrapy-pushback[redis]"'
+                "PUSHBACK_REDIS_URL needs the redis extra. Add it with: pip install redis"
             ) from None
         self._url = str(settings["PUSHBACK_REDIS_URL"])
         # A parser's message may quote the password, and so may a misread host or port.

@@ -19,7 +19,7 @@ from scrapy.exceptions import NotSupported
 from scrapy.utils.asyncio import CallLaterResult, call_later
 from scrapy.utils.defer import deferred_from_coro
 
-from scrapy_pushback.identity import compat
+from scrapy_pushback import compat
 from scrapy_pushback.identity.pages import close_quietly, discard_page
 from scrapy_pushback.identity.proxy_list import Proxy
 from scrapy_pushback.identity.sites import Session

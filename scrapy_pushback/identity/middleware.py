@@ -9,9 +9,8 @@ from scrapy import Request
 from scrapy.crawler import Crawler
 from scrapy.http import Response
 
-from scrapy_pushback import clock
+from scrapy_pushback import clock, compat
 from scrapy_pushback.hosts import Route
-from scrapy_pushback.identity import compat
 from scrapy_pushback.identity.navigations import Navigations
 from scrapy_pushback.identity.outcomes import DIRECT, Outcomes, Ride
 from scrapy_pushback.identity.outfits import Outfits, mask_credentials

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum
-from typing import cast
 
 from scrapy import Request
 from scrapy.http import Response
@@ -20,13 +18,6 @@ from scrapy_pushback.pacing.records import Action, Step
 from scrapy_pushback.pacing.verdict import Answer, Verdict
 from scrapy_pushback.throttle import PushbackThrottle
 from scrapy_pushback.trail import extend_trail, trail_of
-
-
-class _Action(str, Enum):
-    ROTATE = "rotate"
-
-
-_ROTATE = cast("Action", _Action.ROTATE)
 
 DIRECT = Proxy("direct")
 """Stands in for the route of a request that takes none of the pool's proxies."""
@@ -169,7 +160,7 @@ class Outcomes:
         for session in sessions:
             if self._sites.retire(ride.site, session, block):
                 reason = f"a block ends the cookie session with {ride.site.name}"
-                step = Step(_ROTATE, "new_session", reason)
+                step = Step(Action.ROTATE, "new_session", reason)
                 self._throttle.decisions.record(ride.route.scope, step, request)
 
     def _pause_between_proxies(self, request: Request, ride: Ride, answer: Answer) -> None:
@@ -210,7 +201,7 @@ class Outcomes:
     def _announce_rest(
         self, request: Request, ride: Ride, proxy: Proxy, cause: str, why: str, rest: float
     ) -> None:
-        step = Step(_ROTATE, cause, f"{proxy} {why} for {rest:.1f} s", rest)
+        step = Step(Action.ROTATE, cause, f"{proxy} {why} for {rest:.1f} s", rest)
         self._throttle.decisions.record(ride.route.scope, step, request)
 
 

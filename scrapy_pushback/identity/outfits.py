@@ -16,7 +16,7 @@ from scrapy import Request
 from scrapy.crawler import Crawler
 from scrapy.exceptions import NotSupported
 
-from scrapy_pushback.identity import compat
+from scrapy_pushback import compat
 from scrapy_pushback.identity.browser import DEFAULT_CONTEXT, Context, Contexts
 from scrapy_pushback.identity.proxy_list import Proxy, parse_proxy
 from scrapy_pushback.identity.sites import Session

@@ -9,7 +9,7 @@ from scrapy import Request
 from scrapy.crawler import Crawler
 from scrapy.utils.defer import deferred_from_coro
 
-from scrapy_pushback.identity import compat
+from scrapy_pushback import compat
 
 
 def close_page(crawler: Crawler, request: Request) -> None:

@@ -15,7 +15,7 @@ from scrapy.downloadermiddlewares.cookies import CookiesMiddleware
 from scrapy.http import Response
 from tldextract import TLDExtract
 
-from scrapy_pushback.identity import compat
+from scrapy_pushback import compat
 from scrapy_pushback.identity.blame import BlockBlame
 from scrapy_pushback.identity.pool import Pool, SiteHealth
 from scrapy_pushback.identity.proxy_list import Proxy

@@ -52,6 +52,7 @@ class Action(str, Enum):
     DROP = "drop"
     STOP = "stop"
     RESUME = "resume"
+    ROTATE = "rotate"
 
 
 class Step(NamedTuple):

@@ -43,7 +43,9 @@ class RecoveryMiddleware:
         self._throttle = PushbackThrottle.of(crawler)
         self._retry_hook = RetryBlockedRequest(crawler, self._throttle.decisions)
         self._dropped_redirects = DroppedRedirects(crawler)
-        self._drops = 0
+        self._has_dropped = False
+        is_caching = crawler.settings.getbool("HTTPCACHE_ENABLED")
+        self._uses_plain_cache = is_caching and not self._throttle.config.replay
         self.policy = RetryPolicy(self._throttle.config.retry)
         crawler.signals.connect(self._spider_closed, signals.spider_closed)
 
@@ -144,6 +146,10 @@ class RecoveryMiddleware:
         if "cached" in response.flags:
             retry.meta["dont_cache"] = True
         elif is_block:
+            # The redirects were cached before they were known to end in a block. Replay
+            # has its own way to pass them over, which keeps the retry's answer.
+            if "redirect_urls" in request.meta and self._uses_plain_cache:
+                retry.meta["dont_cache"] = True
             doublings = min(trail_of(request).get("retries", 0), 10)
             rest = min(_FIRST_REST * 2**doublings, self._longest_rest)
             extend_trail(retry, {"not_before": clock.now() + rest})
@@ -173,11 +179,12 @@ class RecoveryMiddleware:
         return retry
 
     def _record_drop(self, request: Request, cause: str, reason: str) -> None:
-        self._drops += 1
+        self._has_dropped = True
         step = Step(Action.DROP, cause, reason)
         self._throttle.decisions.record(route_of(request).scope, step, request)
 
     def _spider_closed(self) -> None:
-        if self._drops:
+        if self._has_dropped and self._crawler.stats:
+            drops = self._crawler.stats.get_value("pushback/drop")
             message = "Requests given up: %d. The pushback/drop/* stats say why."
-            self._throttle.decisions.say(logging.WARNING, message, self._drops)
+            self._throttle.decisions.say(logging.WARNING, message, drops)

@@ -7,14 +7,14 @@ from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.httpcache import HttpCacheMiddleware
 
 from scrapy_pushback.hosts import UNPACED, Route, route_of
-from scrapy_pushback.replay import read_mode
+from scrapy_pushback.throttle import PushbackThrottle
 
 
 class Routing:
     def __init__(self, crawler: Crawler) -> None:
         self._crawler = crawler
         self._cache = crawler.get_downloader_middleware(HttpCacheMiddleware)
-        self._is_offline = read_mode(crawler.settings) == "offline"
+        self._is_offline = PushbackThrottle.of(crawler).config.replay == "offline"
 
     def queue_for(self, request: Request) -> Route:
         """A page that the HTTP cache will answer does not wait for its host."""

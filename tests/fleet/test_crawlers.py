@@ -139,5 +139,5 @@ async def test_a_bad_namespace_fails_at_start_up(redis):
 
 async def test_a_missing_package_names_the_extra(redis, monkeypatch):
     monkeypatch.setitem(sys.modules, "redis.connection", None)
-    with pytest.raises(ValueError, match=r"scrapy-pushback\[redis\]"):
+    with pytest.raises(ValueError, match="redis extra"):
         await crawl(PUSHBACK_REDIS_URL=redis.url)

@@ -3,8 +3,7 @@ import asyncio
 import pytest
 from scrapy import Request
 
-from scrapy_pushback import Blocked
-from scrapy_pushback.identity import compat
+from scrapy_pushback import Blocked, compat
 from tests.support.crawling import Recorder, crawl
 from tests.support.proxies import SecureSite, browser_settings, dead_proxy, header, via
 from tests.support.site import Reply, closed_port, gaps, slow_down

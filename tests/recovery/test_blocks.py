@@ -69,7 +69,8 @@ async def test_in_the_end_the_errback_gets_the_last_response(serve):
     assert not spider.responses
 
 
-async def test_pages_sent_to_one_captcha_are_all_recovered(serve):
+@pytest.mark.parametrize("is_caching", [False, True])
+async def test_pages_sent_to_one_captcha_are_all_recovered(serve, tmp_path, is_caching):
     def respond(hit):
         if hit.path == "/check":
             return Reply(body=CAPTCHA, delay=0.2)
@@ -78,7 +79,9 @@ async def test_pages_sent_to_one_captcha_are_all_recovered(serve):
         return redirect("/check" if hit.attempt == 1 else f"/end{hit.path}")
 
     site = serve(respond)
-    spider = await crawl(site.urls(5), Wary)
+    spider = await crawl(
+        site.urls(5), Wary, HTTPCACHE_ENABLED=is_caching, HTTPCACHE_DIR=str(tmp_path)
+    )
     assert spider.urls == [site.url("/0"), *site.urls(5, "/end/")[1:]]
 
 
