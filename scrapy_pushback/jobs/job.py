@@ -199,7 +199,8 @@ class Job:
 
     def _put_down(self, reason: str) -> None:
         left = self.store.count_requests()
-        is_finished = reason == "finished" and not left
+        # A stream's consumer may leave just as the crawl runs out of requests.
+        is_finished = reason == "finished" and not left and not any(self.store.items())
         if is_finished:
             self.store.forget_starts()
         self._feeds.forget_files()
