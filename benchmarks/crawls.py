@@ -54,6 +54,7 @@ def _timed_crawls(
         }
         with crawling(jobs) as crawls:
             waited = {crawl: -crawl.cpu_wait() for crawl in crawls}
+            _demote_hammering(sites, crawls, servers, duration)
             _let_run(crawls, servers, duration)
             for crawl in crawls:
                 waited[crawl] += crawl.cpu_wait()
@@ -141,6 +142,17 @@ def _plenty(site: Site, duration: float) -> int:
     # nginx refuses at once, however slow the pages are, so a list can be used up much faster.
     seconds_a_page = min(site.latency, 0.03) if site.nginx else site.latency
     return math.ceil(PER_HOST / seconds_a_page * (duration + 5))
+
+
+def _demote_hammering(
+    sites: Sequence[Site], crawls: Sequence[Crawl], servers: Servers, duration: float
+) -> None:
+    """Let the crawls that send twice their limit have only the CPU that the others leave."""
+    watched = min(duration, 8)
+    time.sleep(watched)
+    for site, crawl, hits in zip(sites, crawls, servers.hits(), strict=True):
+        if len(hits) > 2 * max(site.rates) * watched:
+            os.setpriority(os.PRIO_PROCESS, crawl.process.pid, 19)
 
 
 def _let_run(crawls: Sequence[Crawl], servers: Servers, duration: float, hosts: int = 1) -> None:
