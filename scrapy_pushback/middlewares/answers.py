@@ -10,11 +10,13 @@ from scrapy.http import Response
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback import compat
-from scrapy_pushback.pacing.verdict import Answer, Verdict, judge
+from scrapy_pushback.pacing.hints import Headers
+from scrapy_pushback.pacing.verdict import TELLING_HEADERS, Answer, Verdict, judge
 from scrapy_pushback.trail import trail_of
 
 UNRELATED = Answer(Verdict.UNRELATED, "other")
 
+_TELLING = {name.title().encode() for name in TELLING_HEADERS}  # as Scrapy spells them
 _FAILED_TUNNEL = {"TunnelError", "ClientHttpProxyError", "ProxyError"}
 _UNRESOLVED = {"CannotResolveHostError", "DNSLookupError", "gaierror"}
 _NOT_CONNECTED = {"DownloadConnectionRefusedError", "ConnectionRefusedError", "ConnectError"}
@@ -53,10 +55,7 @@ def is_robots_file(request: Request) -> bool:
 def answer_in(
     request: Request, response: Response, block_codes: Container[int], now: float
 ) -> Answer:
-    headers = {
-        name.decode("latin-1").lower(): [value.decode("latin-1") for value in values]
-        for name, values in response.headers.items()
-    }
+    headers = {} if _TELLING.isdisjoint(response.headers) else _decoded(response)
     answer = judge(response.status, headers, block_codes, now)
     if response.status in {401, 407} and request.meta.get("proxy"):
         answer = _whose_challenge(request, response, answer)
@@ -65,6 +64,13 @@ def answer_in(
     if response.status == 429 or response.status >= 500:
         return answer._replace(verdict=Verdict.SLOW_DOWN)
     return answer._replace(verdict=Verdict.ERROR) if answer.verdict is Verdict.BLOCKED else answer
+
+
+def _decoded(response: Response) -> Headers:
+    return {
+        name.decode("latin-1").lower(): [value.decode("latin-1") for value in values]
+        for name, values in response.headers.items()
+    }
 
 
 def answer_for(request: Request, exception: BaseException) -> Answer:

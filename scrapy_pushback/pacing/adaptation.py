@@ -30,6 +30,8 @@ class Adaptation:
 
     @property
     def learned_gap(self) -> float:
+        if not (self.rate.gap or self.connections.spaced_left):
+            return 0.0
         latency = self.delay.for_latency * self.limits.target_concurrency
         return min(max(self.rate.gap, self.connections.trial_gap(latency)), self.limits.max_delay)
 

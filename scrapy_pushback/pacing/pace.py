@@ -114,7 +114,7 @@ class HostPace:
         held = self.held_until - self.held_since
         if now < self.held_until and held > self.limits.max_wait:
             return self._too_long("the host asks for a wait", held)
-        if now < self.gives_up_at:
+        if self.patience is None or now < self.patience.gives_up_at:
             return None
         after = self.limits.give_up_after
         if now >= max(self.due(), self.last_send + after / _PROBES_PER_PATIENCE):

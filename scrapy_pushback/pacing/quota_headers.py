@@ -18,7 +18,7 @@ from scrapy_pushback.pacing.hints import (
 
 MAX_QUOTAS = 8
 _PREFIXES = ("ratelimit-", "x-ratelimit-", "x-rate-limit-")
-_TELLTALES = frozenset(
+QUOTA_HEADERS = frozenset(
     ["ratelimit", "ratelimit-policy", "x-ratelimit-policy"]
     + [f"{prefix}remaining" for prefix in _PREFIXES]
 )
@@ -36,7 +36,7 @@ class Quota(NamedTuple):
 
 
 def declared_quotas(headers: Headers, now: float) -> tuple[Quota, ...]:
-    if _TELLTALES.isdisjoint(headers):
+    if QUOTA_HEADERS.isdisjoint(headers):
         return ()
     policies = {policy.name: policy for policy in _policies(headers)}
     balances = [

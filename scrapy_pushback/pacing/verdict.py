@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from scrapy_pushback.pacing.hints import Headers, retry_after
-from scrapy_pushback.pacing.quota_headers import Quota, declared_quotas
+from scrapy_pushback.pacing.quota_headers import QUOTA_HEADERS, Quota, declared_quotas
 
 SLOW_DOWN_CODES = frozenset({429, 502, 503, 504, 520, 521, 522, 523, 524})
 _DEAD_LINK_CODES = frozenset({404, 410})
@@ -16,6 +16,8 @@ _CHALLENGE_HEADERS = {
     "x-amzn-waf-action": {"challenge", "captcha"},
     "x-vercel-mitigated": {"challenge"},
 }
+TELLING_HEADERS = frozenset({"retry-after", *_CHALLENGE_HEADERS, *QUOTA_HEADERS})
+"""Without one of these, a response is judged by its status alone."""
 _WORDS = {
     "challenge": "a challenge page",
     "is_blocked": "a block page",

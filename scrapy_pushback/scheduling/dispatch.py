@@ -91,9 +91,12 @@ class Dispatch:
             waiting = active - self._gate.open_downloads
             return waiting - len(self._gate.waiting_routes()) >= self.spare_requests
         # An empty-handed scheduler makes the engine ask a lazy `start()` for more.
-        if sum(turns.requests for turns in self.queues) < self._lookahead:
-            return False
-        return all(turns.next_route() is None for turns in self.queues)
+        queued = 0
+        for turns in self.queues:
+            if turns.next_route():
+                return False
+            queued += turns.requests
+        return queued >= self._lookahead
 
     def wanted_hosts(self) -> set[str]:
         routes = [route for turns in self.queues for route in turns.routes()]

@@ -65,7 +65,7 @@ class DueHostQueue:
     def pop(self) -> Request | None:
         while (route := self._turns.next_route()) is not None:
             request = self._queues[route].pop()
-            misfiled = request is not None and not self._routing.belongs(request, route)
+            misfiled = bool(self._key and request and not self._routing.belongs(request, route))
             if not self._turns.take(route, None if misfiled else request):
                 self._close(route)
             if request is None:

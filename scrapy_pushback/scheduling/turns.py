@@ -19,6 +19,8 @@ from scrapy_pushback import clock
 from scrapy_pushback.hosts import Route
 from scrapy_pushback.scheduling.dispatch import Dispatch
 
+_FRESH = 0.001
+
 
 class Turns:
     def __init__(self, dispatch: Dispatch) -> None:
@@ -27,6 +29,8 @@ class Turns:
         self._order = itertools.count()
         self._places: dict[Route, float] = {}
         self._counts: dict[str, dict[Route, int]] = {}
+        self._found: Route | None = None
+        self._found_at = 0.0
         self.requests = 0
         dispatch.serve(self)
 
@@ -43,6 +47,13 @@ class Turns:
     def next_route(self) -> Route | None:
         """Return a route that is due, or see to it that the engine is woken for one."""
         now = clock.now()
+        # The engine asks whether there is one just before it takes it.
+        if self._found and now - self._found_at < _FRESH:
+            return self._found
+        self._found, self._found_at = self._find(now), now
+        return self._found
+
+    def _find(self, now: float) -> Route | None:
         while self._heap:
             place, _, route = self._heap[0]
             if self._places.get(route) != place:
@@ -62,6 +73,7 @@ class Turns:
         Pass the request if it is on its way to the gate.
         """
         self.requests -= 1
+        self._found = None
         if request is not None:
             self._dispatch.claim(request, route)
         counts = self._counts[route.scope]
