@@ -8,6 +8,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.crawlers.job import Job
@@ -29,12 +30,8 @@ def measure_cpu(options: argparse.Namespace, results: Results) -> None:
             _crawl_hosts(["pushback", "autothrottle"], hosts, CPU_PAGES // hosts, options, results)
             for _ in range(options.repeats)
         ]
-        row = {
-            "ratio": statistics.median(ours["cpu"] / stock["cpu"] for ours, stock in pairs),
-            "pushback": statistics.median(ours["cpu_a_request"] for ours, _ in pairs),
-            "autothrottle": statistics.median(stock["cpu_a_request"] for _, stock in pairs),
-        }
-        results.update("cpu", {str(hosts): row})
+        ratio = statistics.median(ours["cpu"] / stock["cpu"] for ours, stock in pairs)
+        results.update("cpu", {str(hosts): {"ratio": ratio}})
 
 
 def measure_scaling(options: argparse.Namespace, results: Results) -> None:
@@ -42,10 +39,15 @@ def measure_scaling(options: argparse.Namespace, results: Results) -> None:
         return _crawl_hosts(["pushback"], hosts, SCALING_PAGES_A_HOST, options, results)[0]
 
     few, many = SCALING_HOSTS
-    # The short crawl goes on both sides of the long one, in case the machine's speed drifts.
-    before, large, after = crawl(few), crawl(many), crawl(few)
+    # Short crawls go on for as long as the long one, so that the machine's noise meets both.
+    with ThreadPoolExecutor() as executor:
+        long_crawl = executor.submit(crawl, many)
+        small = [crawl(few)]
+        while not long_crawl.done():
+            small.append(crawl(few))
+    large = long_crawl.result()
     row = {
-        "few": (before["cpu_a_request"] + after["cpu_a_request"]) / 2,
+        "few": statistics.mean(each["cpu_a_request"] for each in small),
         "many": large["cpu_a_request"],
         "pace_bytes": large["pace_bytes"],
     }

@@ -82,8 +82,7 @@ def costs_table(results: Results) -> str:
 
     for hosts, row in results.load("cpu").items():
         title = f"CPU against AutoThrottle's, {hosts} host{'' if hosts == '1' else 's'}"
-        detail = _milliseconds(row["pushback"], row["autothrottle"])
-        add(title, row["ratio"], MOST_CPU_RATIO, "{:.2f} times", detail)
+        add(title, row["ratio"], MOST_CPU_RATIO, "{:.2f} times")
     if row := results.load("scaling"):
         few, many = SCALING_HOSTS
         title = f"CPU a request, {many:,} hosts against {few:,}"
