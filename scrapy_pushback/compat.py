@@ -63,11 +63,6 @@ def set_backout(crawler: Crawler, needs_backout: Callable[[], bool]) -> None:
     _engine(crawler).downloader.needs_backout = needs_backout
 
 
-def after_each_fetch(crawler: Crawler, callback: Callable[[Request], None]) -> None:
-    """Call back when a request leaves the middlewares, however it does."""
-    watch_fetches(crawler, lambda request, _: callback(request))
-
-
 def watch_fetches(
     crawler: Crawler, callback: Callable[[Request, BaseException | None], None]
 ) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 from scrapy.settings import BaseSettings
 from scrapy.utils.misc import load_object
 
+MIDDLEWARES = "DOWNLOADER_MIDDLEWARES"
+
 
 def listed(settings: BaseSettings, setting: str, component: type) -> dict[Any, Any]:
     """Return the entries for `component` and its subclasses, disabled ones included."""

@@ -21,7 +21,7 @@ from scrapy.utils.httpobj import urlparse_cached
 from scrapy.utils.misc import load_object
 
 from scrapy_pushback import compat
-from scrapy_pushback.components import add_component, override, position
+from scrapy_pushback.components import MIDDLEWARES, add_component, override, position
 from scrapy_pushback.config import bad_setting
 from scrapy_pushback.hosts import route_of
 from scrapy_pushback.masking import mask_url
@@ -33,7 +33,6 @@ from scrapy_pushback.recovery.redirects import first_of_chain
 from scrapy_pushback.throttle import PushbackThrottle
 from scrapy_pushback.trail import extend_trail, trail_of
 
-_MIDDLEWARES = "DOWNLOADER_MIDDLEWARES"
 _LOCAL_SCHEMES = {"data", "file"}
 # A stored format: JSON in a header, since that is what every cache storage keeps.
 _NOTES_HEADER = b"X-Pushback-Replay"
@@ -50,12 +49,12 @@ def install_replay(crawler: Crawler, throttle: PushbackThrottle) -> None:
     mode = throttle.config.replay
     if mode is None:
         return
-    cache = position(settings, _MIDDLEWARES, HttpCacheMiddleware)
+    cache = position(settings, MIDDLEWARES, HttpCacheMiddleware)
     if cache is None:
-        wanted = f"None, or enable Scrapy's HttpCacheMiddleware in {_MIDDLEWARES}"
+        wanted = f"None, or enable Scrapy's HttpCacheMiddleware in {MIDDLEWARES}"
         raise bad_setting("PUSHBACK_REPLAY", mode, wanted)
-    gate = position(settings, _MIDDLEWARES, PushbackMiddleware)
-    add_component(settings, _MIDDLEWARES, ReplayMiddleware, min(cache + 1, (cache + gate) / 2))
+    gate = position(settings, MIDDLEWARES, PushbackMiddleware)
+    add_component(settings, MIDDLEWARES, ReplayMiddleware, min(cache + 1, (cache + gate) / 2))
     override(settings, "HTTPCACHE_ENABLED", True)
     override(settings, "HTTPCACHE_IGNORE_MISSING", False)
     if load_object(settings["HTTPCACHE_POLICY"]) is RFC2616Policy:

@@ -10,7 +10,13 @@ from scrapy.pqueues import DownloaderAwarePriorityQueue
 from scrapy.settings import BaseSettings
 from scrapy.utils.misc import load_object
 
-from scrapy_pushback.components import add_component, override, position, remove_component
+from scrapy_pushback.components import (
+    MIDDLEWARES,
+    add_component,
+    override,
+    position,
+    remove_component,
+)
 from scrapy_pushback.fleet.install import install_fleet
 from scrapy_pushback.identity.install import install_identity
 from scrapy_pushback.jobs.install import install_jobs
@@ -22,8 +28,6 @@ from scrapy_pushback.replay import install_replay
 from scrapy_pushback.report.install import install_report
 from scrapy_pushback.scheduling.queue import DueHostQueue
 from scrapy_pushback.throttle import PushbackThrottle
-
-_MIDDLEWARES = "DOWNLOADER_MIDDLEWARES"
 
 
 def complete_settings(settings: BaseSettings) -> None:
@@ -41,33 +45,33 @@ def install_features(crawler: Crawler, throttle: PushbackThrottle) -> list[objec
 
 
 def _add_gate(settings: BaseSettings) -> None:
-    cache = position(settings, _MIDDLEWARES, HttpCacheMiddleware) or 0
+    cache = position(settings, MIDDLEWARES, HttpCacheMiddleware) or 0
     suggested = max(950, cache + 1)
-    add_component(settings, _MIDDLEWARES, PushbackMiddleware, suggested)
-    gate = position(settings, _MIDDLEWARES, PushbackMiddleware)
+    add_component(settings, MIDDLEWARES, PushbackMiddleware, suggested)
+    gate = position(settings, MIDDLEWARES, PushbackMiddleware)
     if gate is None:
         raise ValueError(
-            f"{_MIDDLEWARES} disables scrapy_pushback.PushbackMiddleware, which the extension "
+            f"{MIDDLEWARES} disables scrapy_pushback.PushbackMiddleware, which the extension "
             "needs. Remove that entry, or set PUSHBACK_ENABLED = False."
         )
     if gate <= cache:
         raise ValueError(
-            f"{_MIDDLEWARES} has scrapy_pushback.PushbackMiddleware at {gate}, but it must "
+            f"{MIDDLEWARES} has scrapy_pushback.PushbackMiddleware at {gate}, but it must "
             f"come after the HTTP cache ({cache}) to see every answer. Set it to {suggested}."
         )
 
 
 def _replace_robots(settings: BaseSettings) -> None:
-    stock = position(settings, _MIDDLEWARES, RobotsTxtMiddleware)
-    add_component(settings, _MIDDLEWARES, RobotsMiddleware, 100 if stock is None else stock)
-    if position(settings, _MIDDLEWARES, RobotsMiddleware) is not None:
-        remove_component(settings, _MIDDLEWARES, RobotsTxtMiddleware)
+    stock = position(settings, MIDDLEWARES, RobotsTxtMiddleware)
+    add_component(settings, MIDDLEWARES, RobotsMiddleware, 100 if stock is None else stock)
+    if position(settings, MIDDLEWARES, RobotsMiddleware) is not None:
+        remove_component(settings, MIDDLEWARES, RobotsTxtMiddleware)
 
 
 def _add_recovery(settings: BaseSettings) -> None:
     # Outermost, so that every other middleware sees a refusal before it is acted on.
-    places = [place for place in settings.getdict(_MIDDLEWARES).values() if place is not None]
-    add_component(settings, _MIDDLEWARES, RecoveryMiddleware, min([11, *places]) - 1)
-    stock = remove_component(settings, _MIDDLEWARES, RetryMiddleware)
+    places = [place for place in settings.getdict(MIDDLEWARES).values() if place is not None]
+    add_component(settings, MIDDLEWARES, RecoveryMiddleware, min([11, *places]) - 1)
+    stock = remove_component(settings, MIDDLEWARES, RetryMiddleware)
     if stock is not None:
-        add_component(settings, _MIDDLEWARES, CooperativeRetryMiddleware, stock)
+        add_component(settings, MIDDLEWARES, CooperativeRetryMiddleware, stock)

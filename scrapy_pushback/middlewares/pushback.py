@@ -102,7 +102,7 @@ class PushbackMiddleware:
 
     def _spider_opened(self) -> None:
         self._identity = self._crawler.get_downloader_middleware(IdentityMiddleware)
-        compat.after_each_fetch(self._crawler, self._fetched)
+        compat.watch_fetches(self._crawler, self._fetched)
 
     def _reached_downloader(self, request: Request) -> None:
         if download := self._downloads.get(request):
@@ -118,7 +118,7 @@ class PushbackMiddleware:
             download.size = len(response.body)
             self._downloads.stop(request, download, self._judge(request, response))
 
-    def _fetched(self, request: Request) -> None:
+    def _fetched(self, request: Request, _error: BaseException | None) -> None:
         if self._identity:
             self._identity.finished(request)
         self._downloads.settle(request)

@@ -24,13 +24,21 @@ _EPOCH_MILLISECONDS = 1e12
 
 def retry_after(headers: Headers, now: float) -> float | None:
     """Return the longest wait that Retry-After names, in seconds."""
-    waits = [
-        wait
-        for value in headers.get("retry-after", ())
-        for wait in _waits_in(value, server_time(headers, now))
-    ]
-    longest = max(waits, default=0.0)
+    waits = (
+        seconds_until(member, server_time(headers, now))
+        for member in list_members(headers, "retry-after")
+    )
+    longest = max(filter(None, waits), default=0.0)
     return longest if longest > 0 else None
+
+
+def list_members(headers: Headers, name: str) -> list[str]:
+    """Return a header's values, whether they were repeated or folded into one list."""
+    return [
+        member
+        for value in headers.get(name, ())
+        for member in re.split(r"(?<![A-Za-z]),", value)  # not the comma in a date
+    ]
 
 
 def parse_number(text: str) -> float | None:
@@ -55,12 +63,6 @@ def server_time(headers: Headers, now: float) -> float:
         if (moment := _parse_date(value)) is not None:
             return moment
     return now
-
-
-def _waits_in(value: str, now: float) -> list[float]:
-    # A proxy may fold repeated headers into one list, and dates have commas too.
-    parts = re.split(r"(?<![A-Za-z]),", value)
-    return [wait for part in parts if (wait := seconds_until(part, now)) is not None]
 
 
 def _parse_date(text: str) -> float | None:

@@ -11,6 +11,7 @@ import http_sf
 from scrapy_pushback.pacing.hints import (
     FOREVER,
     Headers,
+    list_members,
     parse_number,
     seconds_until,
     server_time,
@@ -73,9 +74,11 @@ def _structured_balances(headers: Headers, policies: dict[str, Quota]) -> Iterat
 def _separate_balances(headers: Headers, policies: dict[str, Quota], now: float) -> Iterator[Quota]:
     """Read the -Limit, -Remaining and -Reset headers, each of which may be a list."""
     for prefix in _PREFIXES:
-        limits = _members(headers, f"{prefix}limit")
-        resets = _members(headers, f"{prefix}reset-after") or _members(headers, f"{prefix}reset")
-        for index, member in enumerate(_members(headers, f"{prefix}remaining")):
+        limits = list_members(headers, f"{prefix}limit")
+        resets = list_members(headers, f"{prefix}reset-after") or list_members(
+            headers, f"{prefix}reset"
+        )
+        for index, member in enumerate(list_members(headers, f"{prefix}remaining")):
             limit = _leading_number(limits[index]) if index < len(limits) else None
             reset = seconds_until(resets[index], now) if index < len(resets) else None
             if reset is None and (window := _WINDOW.search(member)):
@@ -101,14 +104,6 @@ def _structured(headers: Headers, name: str, kind: str) -> Any:
         return http_sf.parse(", ".join(headers[name]).encode(), tltype=kind)
     except (ValueError, OverflowError):
         return None
-
-
-def _members(headers: Headers, name: str) -> list[str]:
-    return [
-        member
-        for value in headers.get(name, ())
-        for member in re.split(r"(?<![A-Za-z]),", value)  # not the comma in a date
-    ]
 
 
 def _leading_number(member: str) -> float | None:

@@ -14,7 +14,7 @@ from scrapy.settings import BaseSettings, default_settings
 from twisted.python.failure import Failure
 
 from scrapy_pushback import clock
-from scrapy_pushback.components import add_component, position
+from scrapy_pushback.components import MIDDLEWARES, add_component, position
 from scrapy_pushback.decisions import Decision
 from scrapy_pushback.exceptions import HostUnavailable
 from scrapy_pushback.hosts import route_of
@@ -28,7 +28,6 @@ from scrapy_pushback.throttle import PushbackThrottle
 from scrapy_pushback.trail import trail_of
 
 _ABOVE_THE_COMMAND_LINE = 50
-_MIDDLEWARES = "DOWNLOADER_MIDDLEWARES"
 # A check must see the live file, and leave the project's job, fleet, feeds and logs alone.
 _ISOLATED = {
     "PUSHBACK_ENABLED": True,
@@ -102,12 +101,12 @@ class Check(Spider):
             settings.set(name, {}, _ABOVE_THE_COMMAND_LINE)
         add_component(settings, "EXTENSIONS", PushbackThrottle, 0)
         places = (
-            position(settings, _MIDDLEWARES, c) for c in (RobotsMiddleware, RobotsTxtMiddleware)
+            position(settings, MIDDLEWARES, c) for c in (RobotsMiddleware, RobotsTxtMiddleware)
         )
         robots = next((place for place in places if place is not None), 100)
-        add_component(settings, _MIDDLEWARES, StopAfterRobots, robots + 0.5)
+        add_component(settings, MIDDLEWARES, StopAfterRobots, robots + 0.5)
         # Scrapy lays the project's settings over these again, and wins a tie.
-        for name in ("EXTENSIONS", _MIDDLEWARES):
+        for name in ("EXTENSIONS", MIDDLEWARES):
             settings.set(name, settings.getdict(name), _ABOVE_THE_COMMAND_LINE)
 
     async def start(self) -> AsyncIterator[Any]:
