@@ -16,6 +16,7 @@ from scrapy.spiderloader import get_spider_loader
 from scrapy.utils.misc import load_object
 
 _BETWEEN_SPIDER_AND_COMMAND_LINE = 35
+_ABOVE_ALL = 1000
 _ARGUMENTS = {"report": 1, "check": 1, "hosts": 0, "forget": 1}
 _PLACES = {
     "PUSHBACK_STATE": "state.state_cli.StatePlace",
@@ -64,6 +65,8 @@ class Command(ScrapyCommand):
         quiet = {"LOG_LEVEL": "WARNING", "LOG_FILE": None, "LOG_STDOUT": False}
         self.settings.setdict(quiet, _BETWEEN_SPIDER_AND_COMMAND_LINE)
         super().process_options(args, opts)
+        # A spider may claim any priority for its log file, which Scrapy would open and empty.
+        self.settings.setdict({name: self.settings[name] for name in quiet}, _ABOVE_ALL)
 
     def run(self, args: list[str], opts: Namespace) -> None:
         if args[0] in {"hosts", "forget"}:

@@ -71,6 +71,76 @@ def test_it_uses_the_projects_settings_and_touches_nothing(serve, check, tmp_pat
     assert len(list(tmp_path.iterdir())) == 3
 
 
+PARTS = """
+from pathlib import Path
+from scrapy import Spider, signals
+
+class Part:
+    def __init__(self, *args, **kwargs):
+        Path("ran").touch()
+
+class Header:
+    def process_request(self, request):
+        request.headers["X-From"] = "the project"
+
+def meddle(settings, priority):
+    for name in ("EXTENSIONS", "ITEM_PIPELINES", "SPIDER_MIDDLEWARES"):
+        for key in (name, f"{name}_BASE"):
+            settings.set(key, {**settings.getdict(key), Part: 1}, priority)
+    for name in (
+        "STATS_CLASS", "LOG_FORMATTER", "ITEM_PROCESSOR", "DUPEFILTER_CLASS", "SCHEDULER",
+        "SCHEDULER_PRIORITY_QUEUE", "SCHEDULER_MEMORY_QUEUE", "SCHEDULER_START_MEMORY_QUEUE",
+    ):
+        settings.set(name, Part, priority)
+    for name in ("JOBDIR", "LOG_FILE", "FEED_URI", "PUSHBACK_LOG", "PUSHBACK_STATE"):
+        settings.set(name, name.lower(), priority)
+    settings.set("FEEDS", {"items.json": {"format": "json"}}, priority)
+    settings.set("HTTPCACHE_ENABLED", True, priority)
+    settings.set("DOWNLOADER_MIDDLEWARES", {Header: 500}, priority)
+
+class Addon:
+    @classmethod
+    def from_crawler(cls, crawler):
+        crawler.signals.connect(Part, signals.spider_closed)
+        return cls()
+
+    def update_settings(self, settings):
+        meddle(settings, 100)
+
+class Meddling(Spider):
+    name = "meddling"
+
+    @classmethod
+    def update_settings(cls, settings):
+        meddle(settings, 100)
+"""
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments"),
+    [
+        ("meddle(own := BaseSettings(), 20); globals().update(own.copy_to_dict())", []),
+        ("ADDONS = {'parts.Addon': 1}", []),
+        ("", ["--spider", "meddling"]),
+    ],
+    ids=["settings.py", "add-on", "spider"],
+)
+def test_only_the_parts_that_download_are_run(
+    serve, check, tmp_path, monkeypatch, settings, arguments
+):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    (tmp_path / "scrapy.cfg").write_text("[settings]\ndefault = settings")
+    (tmp_path / "parts.py").write_text(PARTS)
+    (tmp_path / "settings.py").write_text(
+        "from parts import meddle\nfrom scrapy.settings import BaseSettings\n"
+        f"SPIDER_MODULES = ['parts']\n{settings}"
+    )
+    site = serve(robots=ROBOTS)
+    assert check(site.url("/private"), *arguments)[0] == 1
+    assert [hit.headers["X-From"] for hit in site.hits] == ["the project"]
+    assert {path.name for path in tmp_path.iterdir()} == {"scrapy.cfg", "parts.py", "settings.py"}
+
+
 def test_outside_a_project_it_says_that_a_crawl_would_ignore_the_rules(serve, check):
     elsewhere = serve(robots=ROBOTS)
     site = serve(robots=redirect(elsewhere.url("/robots.txt")))

@@ -10,12 +10,12 @@ from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.robotstxt import RobotsTxtMiddleware
 from scrapy.exceptions import IgnoreRequest
 from scrapy.http import Response
-from scrapy.settings import BaseSettings, default_settings
-from scrapy.utils.misc import load_object
+from scrapy.settings import BaseSettings, Settings, default_settings
 from twisted.python.failure import Failure
 
-from scrapy_pushback.adapter.components import MIDDLEWARES, add_component, position
+from scrapy_pushback.adapter.components import MIDDLEWARES, add_component, override, position
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.config import DEFAULTS
 from scrapy_pushback.core.request_state import FetchState
 from scrapy_pushback.core.robots_txt.robots_middleware import RobotsMiddleware
 from scrapy_pushback.core.route import route_of
@@ -29,24 +29,56 @@ from scrapy_pushback.protocol.masking import mask_url
 from scrapy_pushback.protocol.robots_text import Delays, clean
 from scrapy_pushback.signals import decision_made
 
-_ABOVE_THE_COMMAND_LINE = 50
-# A check must see the live file, and leave the project's job, fleet, feeds and logs alone.
-_ISOLATED = {
-    "PUSHBACK_ENABLED": True,
-    "ROBOTSTXT_OBEY": True,
-    "PUSHBACK_LOG": None,
-    "PUSHBACK_REDIS_URL": None,
-    "PUSHBACK_REPLAY": None,
-    "PUSHBACK_STATE": None,
-    "PUSHBACK_METRICS_PORT": None,
-    "PUSHBACK_RETRY_LOST": False,
-    "HTTPCACHE_ENABLED": False,
-    "JOBDIR": None,
-    "FEED_URI": None,
-    "SCHEDULER": default_settings.SCHEDULER,
-    "DUPEFILTER_CLASS": default_settings.DUPEFILTER_CLASS,
-}
-_EMPTIED = ("FEEDS", "ITEM_PIPELINES", "SPIDER_MIDDLEWARES")
+# A check only downloads. These settings name the other parts of a crawl, any of which may write a
+# file, post an alert or register a job.
+_EMPTIED = (
+    "ADDONS",
+    "EXTENSIONS",
+    "EXTENSIONS_BASE",
+    "FEEDS",
+    "ITEM_PIPELINES",
+    "ITEM_PIPELINES_BASE",
+    "SPIDER_MIDDLEWARES",
+    "SPIDER_MIDDLEWARES_BASE",
+)
+_RESET = (
+    "DUPEFILTER_CLASS",
+    "FEED_URI",
+    "HTTPCACHE_ENABLED",
+    "ITEM_PROCESSOR",
+    "JOBDIR",
+    "LOG_FORMATTER",
+    "PUSHBACK_ENABLED",
+    "PUSHBACK_LOG",
+    "PUSHBACK_METRICS_PORT",
+    "PUSHBACK_REDIS_URL",
+    "PUSHBACK_REPLAY",
+    "PUSHBACK_RETRY_LOST",
+    "PUSHBACK_STATE",
+    "SCHEDULER",
+    "SCHEDULER_MEMORY_QUEUE",
+    "SCHEDULER_PRIORITY_QUEUE",
+    "SCHEDULER_START_MEMORY_QUEUE",
+    "STATS_CLASS",
+)
+
+
+def settings_for_check(settings: Settings, spider: type[Spider]) -> Settings:
+    """Return the settings of a crawl by `spider`, without any part that doesn't download."""
+    # Add-ons may choose the download handler or a proxy, so their settings count. They are given
+    # a crawler that never starts, so that no signal reaches them.
+    crawler = Crawler(spider, settings)
+    settings = crawler.settings
+    crawler.addons.load_settings(settings)
+    for name in _EMPTIED:
+        override(settings, name, {})
+    for name in _RESET:
+        override(settings, name, DEFAULTS.get(name, getattr(default_settings, name, None)))
+    override(settings, "EXTENSIONS", {"scrapy_pushback.PushbackThrottle": 0})
+    places = (position(settings, MIDDLEWARES, c) for c in (RobotsMiddleware, RobotsTxtMiddleware))
+    robots = next((place for place in places if place is not None), 100)
+    add_component(settings, MIDDLEWARES, StopAfterRobots, robots + 0.5)
+    return settings
 
 
 class _Allowed(IgnoreRequest):
@@ -81,7 +113,7 @@ class StopAfterRobots:
 
 
 class Check(Spider):
-    """A spider that copies the settings of the project's spider, and runs none of its code."""
+    """A spider that stands in for the project's, and runs none of its code."""
 
     name = "pushback-check"
     project_spider: type[Spider] = Spider
@@ -92,27 +124,16 @@ class Check(Spider):
     problem: str | None = None
 
     @classmethod
-    def with_settings_of(cls, spider: type[Spider]) -> type[Check]:
+    def standing_in_for(cls, spider: type[Spider]) -> type[Check]:
         names = ("download_delay", "user_agent")
         attributes = {name: getattr(spider, name) for name in names if hasattr(spider, name)}
         return type(cls.__name__, (cls,), {"project_spider": spider, **attributes})
 
     @classmethod
     def update_settings(cls, settings: BaseSettings) -> None:
-        cls.project_spider.update_settings(settings)
         cls.is_obeyed = settings.getbool("ROBOTSTXT_OBEY")
-        settings.setdict(_ISOLATED, _ABOVE_THE_COMMAND_LINE)
-        for name in _EMPTIED:
-            settings.set(name, {}, _ABOVE_THE_COMMAND_LINE)
-        add_component(settings, "EXTENSIONS", load_object("scrapy_pushback.PushbackThrottle"), 0)
-        places = (
-            position(settings, MIDDLEWARES, c) for c in (RobotsMiddleware, RobotsTxtMiddleware)
-        )
-        robots = next((place for place in places if place is not None), 100)
-        add_component(settings, MIDDLEWARES, StopAfterRobots, robots + 0.5)
-        # Scrapy applies the project's settings again later, so ours need a higher priority.
-        for name in ("EXTENSIONS", MIDDLEWARES):
-            settings.set(name, settings.getdict(name), _ABOVE_THE_COMMAND_LINE)
+        # Scrapy applies the process's settings once more, so this one needs a higher priority.
+        settings.set("ROBOTSTXT_OBEY", True, (settings.getpriority("ROBOTSTXT_OBEY") or 0) + 1)
 
     async def start(self) -> AsyncIterator[Any]:
         self.crawler.signals.connect(self._decided, decision_made)

@@ -15,7 +15,7 @@ from scrapy.utils.spider import spidercls_for_request
 
 from scrapy_pushback.core.route import UNPACED, route_of
 from scrapy_pushback.core.scopes.names import host_of
-from scrapy_pushback.features.report.check import Check
+from scrapy_pushback.features.report.check import Check, settings_for_check
 from scrapy_pushback.features.report.history import History
 from scrapy_pushback.features.report.log_file import BadLog, read_log
 from scrapy_pushback.features.report.page import page
@@ -38,9 +38,9 @@ def run_report(log: Path, output: Path | None, hosts: list[str] | None) -> int:
 
 def run_check(process: CrawlerProcessBase, url: str, spider_name: str | None) -> int:
     request = _request_for(url)
-    crawler = process.create_crawler(
-        Check.with_settings_of(_project_spider(process, request, spider_name))
-    )
+    spider = _project_spider(process, request, spider_name)
+    process.settings = settings_for_check(process.settings, spider)
+    crawler = process.create_crawler(Check.standing_in_for(spider))
     process.crawl(crawler, url=request.url)
     process.start()
     check = crawler.spider
