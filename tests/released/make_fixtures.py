@@ -1,9 +1,9 @@
-"""Write the files in fixtures/ with the released code. Nothing else may ever rewrite them.
+"""Write the files in fixtures/ with the code of release 0.1. Nothing else may ever rewrite them.
 
     git worktree add ../released bad0248
     PYTHONPATH=$(realpath ../released) python tests/released/make_fixtures.py
 
-It needs redis-server. Add a release's fixtures beside these, and keep these.
+It needs redis-server. Each later release has a folder of its own, such as v0_2/.
 """
 
 import json

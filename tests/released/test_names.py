@@ -68,16 +68,19 @@ def describe(parameter):
     return parameter.name + ("" if parameter.default is parameter.empty else "=")
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_a_signature_only_gains_optional_arguments(name):
+def assert_only_gained_optional_arguments(name, released):
     first, _, attribute = name.partition(".")
     assert first in scrapy_pushback.__all__
     found = getattr(scrapy_pushback, first)
     signature = inspect.signature(getattr(found, attribute) if attribute else found)
     parameters = [describe(parameter) for parameter in signature.parameters.values()]
-    released = SIGNATURES[name]
     assert parameters[: len(released)] == released
     assert all(added.endswith("=") for added in parameters[len(released) :])
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_a_signature_only_gains_optional_arguments(name):
+    assert_only_gained_optional_arguments(name, SIGNATURES[name])
 
 
 @pytest.mark.parametrize("name", EXCEPTIONS)

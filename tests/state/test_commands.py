@@ -1,33 +1,15 @@
 """`scrapy pushback hosts` and `scrapy pushback forget`."""
 
-import argparse
 import asyncio
 
 import pytest
 from scrapy.exceptions import UsageError
-from scrapy.settings import Settings
 
-from scrapy_pushback.report.command import Command
 from tests.support.crawling import Crawl, crawl
 from tests.support.models import Bucket, behind
 from tests.support.site import slow_down
 
 pytestmark = pytest.mark.virtual
-
-
-@pytest.fixture
-def pushback(capsys):
-    def run(*arguments, **settings):
-        command, parser = Command(), argparse.ArgumentParser()
-        command.settings = Settings(settings)
-        command.add_options(parser)
-        options, arguments = parser.parse_known_args(arguments)
-        capsys.readouterr()
-        command.process_options(arguments, options)
-        command.run(arguments, options)
-        return command.exitcode, " ".join("".join(capsys.readouterr()).split())
-
-    return run
 
 
 @pytest.fixture(params=["PUSHBACK_STATE", "JOBDIR", "PUSHBACK_REDIS_URL"])
