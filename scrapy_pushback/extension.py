@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 
 from scrapy.crawler import Crawler
 from scrapy.settings import BaseSettings
@@ -15,6 +17,8 @@ from scrapy_pushback.core.lifecycle import Lifecycle
 from scrapy_pushback.core.services import Core, require_enabled
 from scrapy_pushback.core.status import Pace
 from scrapy_pushback.core.wiring import complete_settings
+
+logger = logging.getLogger(__name__)
 
 # Each folder under features/, and when a crawl wants it. One that is off is never imported.
 # Their hooks are called in this order.
@@ -48,8 +52,14 @@ class PushbackThrottle:
         self._parts: list[object] = [Lifecycle(self._core)]
         for name, is_wanted in FEATURES.items():
             if is_wanted(crawler.settings):
-                feature = import_module(f"scrapy_pushback.features.{name}")
-                self._parts.append(feature.install(self._core))
+                self._install(name)
+
+    def _install(self, name: str) -> None:
+        module = f"scrapy_pushback.features.{name}"
+        if find_spec(module):
+            self._parts.append(import_module(module).install(self._core))
+        else:
+            logger.warning("%s is not installed, so the crawl goes on without it", module)
 
     @classmethod
     def from_crawler(cls, crawler: Crawler) -> PushbackThrottle:
