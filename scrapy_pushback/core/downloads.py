@@ -24,6 +24,7 @@ from scrapy_pushback.core.request_state import FetchState
 from scrapy_pushback.core.retries.refusals import note_response
 from scrapy_pushback.core.scopes.ownership import Ownership
 from scrapy_pushback.core.scopes.spending import Spending
+from scrapy_pushback.core.tally import Tally
 from scrapy_pushback.pacing.records import Reaction
 from scrapy_pushback.protocol.verdict import ANSWERS, REFUSALS, Answer, Verdict
 
@@ -38,6 +39,7 @@ class Downloads:
         spending: Spending,
         decisions: Decisions,
         hooks: Hooks,
+        tally: Tally,
     ) -> None:
         self._is_debugging = config.debug
         self._feedback = feedback
@@ -47,6 +49,7 @@ class Downloads:
         self._block_codes = config.block_codes
         self._decisions = decisions
         self._hooks = hooks
+        self._tally = tally
         self._admitted: dict[Request, Download] = {}
         """Each is kept until its request leaves the middlewares."""
         self._lag = clock.LagMonitor()
@@ -151,6 +154,7 @@ class Downloads:
             self._ownership.obey(download, answer)
         download.adapts &= not download.spares_host
         self._decisions.count(f"answers/{answer.verdict.value}")
+        self._tally.count_download(download)
         reaction = self._ownership.teach(download, answer)
         self._feedback.follow_chain(download, answer)
         self._feedback.finished(download.route)

@@ -25,6 +25,7 @@ from scrapy_pushback.core.scopes.spending import Spending
 from scrapy_pushback.core.scopes.stated_limits import read_limits
 from scrapy_pushback.core.status import PaceStatus
 from scrapy_pushback.core.steering import Steering
+from scrapy_pushback.core.tally import Tally
 
 # The keys are the ids of crawlers. A core keeps its crawler alive, so no id is ever reused.
 _cores: WeakValueDictionary[int, Core] = WeakValueDictionary()
@@ -41,6 +42,8 @@ class Core:
         self.config = config
         self.hooks = hooks = Hooks()
         self.decisions = decisions = Decisions(crawler)
+        self.tally = tally = Tally()
+        hooks.forgotten.append(tally.forget)
         self.scopes = scopes = Scopes(config, read_limits(crawler.settings), decisions, hooks)
         self.router = router = Router(crawler, scopes, hooks)
         self.parking = parking = Parking(crawler)
@@ -50,12 +53,14 @@ class Core:
         controls = Controls(crawler, scopes, parking, decisions, hooks, enabled=config.controls)
         feedback = Feedback(scopes, gate, decisions, controls)
         ownership = Ownership(config, scopes, router, feedback, decisions, hooks)
-        self.downloads = Downloads(config, gate, feedback, ownership, spending, decisions, hooks)
+        self.downloads = Downloads(
+            config, gate, feedback, ownership, spending, decisions, hooks, tally
+        )
         self.retrier = Retrier(crawler, config, scopes, self.downloads, decisions, hooks)
         self.status = PaceStatus(scopes, router, gate, self.dispatch, concurrency)
         self.steering = Steering(scopes, router, gate, decisions)
         self.accounting = Accounting(
-            crawler, config, decisions, hooks, parking, self.dispatch, self.retrier
+            crawler, config, decisions, hooks, parking, self.dispatch, self.retrier, tally
         )
         _cores[id(crawler)] = self
 

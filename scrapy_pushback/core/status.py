@@ -90,6 +90,11 @@ class PaceStatus:
             concurrency = self._total_concurrency
         return Pace(delay, concurrency, pace.in_flight, hold, bound.name, waiting)
 
+    def learned_limit(self, name: str) -> float | None:
+        """Return the requests a second above which a scope was refused, if that is known."""
+        pace = self._scopes.paces.get(name)
+        return (pace.controller.rate.safe or None) if pace else None
+
     def bound(self, name: str, now: float, host: str | None = None) -> Bound:
         """Return what binds one scope. For a slot, `host` is the host that it is used on."""
         if budget := self._scopes.budgets.get(name):

@@ -16,7 +16,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from scrapy import Request
 
-from scrapy_pushback.features.metrics.counts import FIRST_SCOPES, MAX_SCOPES, OTHERS, Counts
+from scrapy_pushback.core.tally import Counts
+from scrapy_pushback.features.metrics.labels import FIRST_SCOPES, MAX_SCOPES, OTHERS, Labels
 from tests.support.crawling import Crawl, crawl
 from tests.support.models import Bucket, behind
 from tests.support.process import Run, wait_until
@@ -92,13 +93,21 @@ async def test_labels_hold_no_secret_and_stay_text(web):
 
 
 def test_labels_are_bounded_and_a_late_host_that_refuses_still_gets_one():
-    counts = Counts()
+    labels = Labels()
     for number in range(100_000):
-        counts.of(f"host{number}", pushes_back=number > 90_000).pages += 1
-    pages = {name: each.pages for name, _, each in counts.rows()}
+        labels.add(f"host{number}", Counts(pages=1, refused=int(number > 90_000)))
+    pages = {name: values["pages"] for name, _, values in labels.rows()}
     assert len(pages) == MAX_SCOPES + 1
     assert (pages[OTHERS], pages["host90001"]) == (100_000 - MAX_SCOPES, 1)
     assert f"host{FIRST_SCOPES}" not in pages
+
+
+def test_the_count_of_pages_never_falls():
+    labels, shown = Labels(), []
+    for counts in (Counts(pages=2), Counts(pages=-1, refused=1), Counts(pages=1), Counts(pages=1)):
+        labels.add("host", counts)
+        shown.append(labels.labelled["host"]["pages"])
+    assert shown == [2, 2, 2, 3]
 
 
 @pytest.mark.parametrize("form", ["{},{}", "{}-{}", "[{}, {}]"])

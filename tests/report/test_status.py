@@ -8,8 +8,7 @@ import pytest
 from scrapy import Request
 
 from scrapy_pushback.core.status import bound_of
-from scrapy_pushback.features.report.table import TOP_HOSTS
-from scrapy_pushback.features.report.tally import Tallies
+from scrapy_pushback.core.tally import TOP_SCOPES, Tally
 from scrapy_pushback.features.report.words import duration
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.records import Limits
@@ -209,12 +208,23 @@ def test_a_learned_limit_binds_until_something_slower_does():
 
 
 def test_forgotten_hosts_take_no_memory_but_the_top_ones_stay():
-    tallies = Tallies()
+    tally = Tally()
     for number in range(100_000):
-        tallies[f"host{number}"].pages = 500 if number == 7 else 1
-        tallies.forget(f"host{number}")
-    assert (len(tallies), tallies.dropped) == (TOP_HOSTS, 100_000 - TOP_HOSTS)
-    assert tallies.top()[0] == "host7"
+        tally.totals[f"host{number}"].pages = 500 if number == 7 else 1
+        tally.forget(f"host{number}")
+    assert (len(tally.totals), tally.dropped) == (TOP_SCOPES, 100_000 - TOP_SCOPES)
+    assert tally.busiest()[0] == "host7"
+
+
+def test_a_forgotten_host_that_is_crawled_again_keeps_its_counts():
+    tally = Tally()
+    tally.count_loss("back", "timeout")
+    tally.forget("back")
+    tally.count_loss("back", "timeout")
+    for number in range(100):
+        tally.count_wait(f"host{number}", "latency", 5)
+        tally.forget(f"host{number}")
+    assert tally.totals["back"].lost == 2
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from scrapy_pushback.core.parking import Parking
 from scrapy_pushback.core.queueing.dispatch import Dispatch
 from scrapy_pushback.core.recording import Decisions
 from scrapy_pushback.core.retries.retrier import Retrier
+from scrapy_pushback.core.tally import Tally
 
 
 class Accounting:
@@ -30,9 +31,10 @@ class Accounting:
         parking: Parking,
         dispatch: Dispatch,
         retrier: Retrier,
+        tally: Tally,
     ) -> None:
         self._crawler = crawler
-        self.losses = Losses(crawler, decisions)
+        self.losses = Losses(crawler, decisions, tally)
         self.outages = Outages(config, decisions, hooks, parking, dispatch, retrier)
         self.block_redirects = BlockRedirects(crawler, hooks, retrier)
         targets = SharedTargets(hooks, parking, dispatch, self.block_redirects.is_block_page)

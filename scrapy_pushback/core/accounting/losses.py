@@ -11,6 +11,7 @@ from scrapy.crawler import Crawler
 from scrapy_pushback.core.accounting.endings import Loss
 from scrapy_pushback.core.config import read_count, read_flag
 from scrapy_pushback.core.recording import Decisions
+from scrapy_pushback.core.tally import Tally
 from scrapy_pushback.pacing.records import Action, Step
 from scrapy_pushback.protocol.masking import mask_url
 
@@ -23,7 +24,7 @@ _WITHOUT_JOB = (
 
 
 class Losses:
-    def __init__(self, crawler: Crawler, decisions: Decisions) -> None:
+    def __init__(self, crawler: Crawler, decisions: Decisions, tally: Tally) -> None:
         settings = crawler.settings
         is_limited = str(settings.get("PUSHBACK_MAX_LOST")).lower() not in {"none", ""}
         self._most = read_count(settings, "PUSHBACK_MAX_LOST") if is_limited else None
@@ -33,7 +34,7 @@ class Losses:
                 "directory of the crawl that lost them."
             )
         self._decisions = decisions
-        self._causes: Counter[str] = Counter()
+        self._tally = tally
         self._examples: dict[str, str] = {}
         self.earlier: Counter[str] = Counter()
         """What earlier runs of an unfinished job lost, by cause."""
@@ -41,13 +42,13 @@ class Losses:
         """Whether a job keeps the lost requests."""
 
     def record(self, url: str, loss: Loss) -> None:
-        self._causes[loss.cause] += 1
+        self._tally.count_loss(loss.scope, loss.cause)
         if loss.cause not in self._examples:
             self._examples[loss.cause] = f", such as {mask_url(url)[:200]} ({loss.reason})"
         self._decisions.record(loss.scope, Step(Action.LOST, loss.cause, loss.reason), Request(url))
 
     def finish_reason(self, reason: str) -> str:
-        lost = self._causes.total() + self.earlier.total()
+        lost = self._tally.losses.total() + self.earlier.total()
         is_too_many = self._most is not None and lost > self._most
         return "incomplete" if reason == "finished" and is_too_many else reason
 
@@ -60,7 +61,7 @@ class Losses:
                 "bug in scrapy-pushback. Please report it, with the pushback/requests/* stats.",
                 unaccounted,
             )
-        causes = self._causes + self.earlier
+        causes = self._tally.losses + self.earlier
         if not causes:
             return
         named = causes.most_common(_CAUSES_NAMED)

@@ -15,12 +15,10 @@ from scrapy.utils.asyncio import create_looping_call
 
 from scrapy_pushback.adapter.runtime import run_in_thread
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.counting import count_of
-from scrapy_pushback.core.download import Download
 from scrapy_pushback.core.services import Core
 from scrapy_pushback.decisions import Decision
-from scrapy_pushback.features.metrics.counts import Counts
 from scrapy_pushback.features.metrics.families import Families
+from scrapy_pushback.features.metrics.labels import Labels
 from scrapy_pushback.features.metrics.listener import listen
 from scrapy_pushback.pacing.records import Action
 from scrapy_pushback.signals import decision_made
@@ -36,7 +34,8 @@ class Exporter(Collector):
         crawler = core.crawler
         self._scopes, self._status, self._say = core.scopes, core.status, core.decisions.say
         self._spider_name = ""
-        self._counts = Counts()
+        self._labels = Labels()
+        self._recent = core.tally.follow()
         self._decisions: Counter[tuple[str, str]] = Counter()
         self._waiting: Counter[str] = Counter()
         self._next_count = 0.0
@@ -46,7 +45,6 @@ class Exporter(Collector):
         registry = CollectorRegistry()
         registry.register(self)
         self._server = listen(crawler.settings, registry)
-        core.hooks.judged.append(self._count_answer)
         crawler.signals.connect(self._count_decision, decision_made)
         crawler.signals.connect(self._spider_opened, signals.spider_opened)
         crawler.signals.connect(self._spider_closed, signals.spider_closed)
@@ -54,30 +52,23 @@ class Exporter(Collector):
     def collect(self) -> list[Metric]:
         return self._latest
 
-    def _count_answer(self, download: Download) -> None:
-        count = count_of(download)
-        for name in (download.route.scope, *download.route.extras):
-            counts = self._counts.of(name, pushes_back=count.refused > 0)
-            counts.downloads += sum(count)
-            counts.pages += count.pages
-            counts.refusals += count.refused
-
     def _count_decision(self, decision: Decision) -> None:
         self._decisions[decision.action, decision.cause] += 1
         if decision.action == Action.HOLD:
-            self._counts.of(decision.host, pushes_back=True)
-        elif decision.action == Action.LOST:
-            self._counts.of(decision.host).lost += 1
+            self._labels.offer(decision.host, pushes_back=True)
 
     def _refresh(self) -> None:
+        for name, counts in self._recent.items():
+            self._labels.add(name, counts)
+        self._recent.clear()
         families = Families(self._spider_name)
         families.add_crawl(self._status.queued, self._decisions)
         self._count_waiting()
-        for name, kind, counts in self._counts.rows():
-            families.add_counts(name, kind, counts)
+        for name, kind, values in self._labels.rows():
+            families.add_counts(name, kind, values)
             if name in self._scopes.paces:
                 pace = self._status.pace(name, self._waiting[name])
-                limit = self._scopes[name].controller.rate.safe
+                limit = self._status.learned_limit(name)
                 is_stopped = name in self._scopes.stopped
                 families.add_pace(name, kind, pace, limit, is_stopped=is_stopped)
         self._latest = families.metrics()
@@ -85,7 +76,7 @@ class Exporter(Collector):
     def _count_waiting(self) -> None:
         if clock.now() < self._next_count:
             return
-        labelled, queues = self._counts.labelled, 0
+        labelled, queues = self._labels.labelled, 0
         self._waiting.clear()
         for route, requests in self._status.routes():
             queues += 1

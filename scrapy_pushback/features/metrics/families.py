@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from prometheus_client import Metric
 
 from scrapy_pushback.core.status import Pace
-from scrapy_pushback.features.metrics.counts import ScopeCounts
 
 _COUNTERS = {
     "downloads": "Downloads that ended, retries and redirects included.",
@@ -46,11 +45,9 @@ class Families:
         for (action, cause), count in decisions.items():
             self._add("decisions", count, action=action, cause=cause)
 
-    def add_counts(self, scope: str, kind: str, counts: ScopeCounts) -> None:
-        self._add("downloads", counts.downloads, scope=scope, kind=kind)
-        self._add("pages", counts.pages_to_show(), scope=scope, kind=kind)
-        self._add("refusals", counts.refusals, scope=scope, kind=kind)
-        self._add("lost", counts.lost, scope=scope, kind=kind)
+    def add_counts(self, scope: str, kind: str, values: Mapping[str, int]) -> None:
+        for name in ("downloads", "pages", "refusals", "lost"):
+            self._add(name, values[name], scope=scope, kind=kind)
 
     def add_pace(
         self, scope: str, kind: str, pace: Pace, limit: float | None, *, is_stopped: bool

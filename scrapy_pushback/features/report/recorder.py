@@ -2,31 +2,44 @@
 
 from __future__ import annotations
 
-from scrapy import Spider
+import os
+import re
+from datetime import datetime, timezone
+from pathlib import Path
+
+from scrapy import Spider, signals
+from scrapy.settings import BaseSettings
+from w3lib.url import file_uri_to_path
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.config import Config, read_flag
+from scrapy_pushback.core.config import bad_setting, read_flag
+from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.tally import Counts
 from scrapy_pushback.decisions import Decision
 from scrapy_pushback.features.report.hints import settings_in_the_way
-from scrapy_pushback.features.report.log_file import LogWriter
+from scrapy_pushback.features.report.log_file import BadLog, LogWriter
 from scrapy_pushback.features.report.sampler import Sampler
-from scrapy_pushback.features.report.tally import Tallies, Tally
+from scrapy_pushback.signals import decision_made
 
 # A chart has a fixed width, so samples can be further apart as the crawl gets longer.
 _SHORTEST_SPAN, _LONGEST_SPAN = 0.95, 30.0
 _SAMPLES_PER_CHART = 200
 _HOSTS_PER_SECOND = 50
 _HOSTS_PER_SAMPLE = 500
+_WANTED = 'the path of a file of its own, such as "decisions.jsonl" or "%(name)s-%(time)s.jsonl"'
+_PLACEHOLDER = re.compile(r"%\((\w+)\)[-#0 +]*\d*(?:\.\d+)?[a-zA-Z]")
 
 
 class Recorder:
-    def __init__(self, log: LogWriter, config: Config, sampler: Sampler) -> None:
-        self._log = log
-        self._config = config
+    def __init__(self, core: Core, sampler: Sampler) -> None:
+        crawler = core.crawler
+        self._core = core
         self._sampler = sampler
-        self._recent = Tallies()
+        self._log = _open_log(crawler.settings, crawler.spider)
+        self._recent = core.tally.follow()
         self._began = self._sampled = clock.now()
-        sampler.tallies.append(self._recent)
+        crawler.signals.connect(self._add_decision, decision_made)
+        crawler.signals.connect(self._log.flush, signals.engine_stopped)
 
     def start(self, spider: Spider) -> None:
         self._began = self._sampled = clock.now()
@@ -40,7 +53,7 @@ class Recorder:
         )
         self._log.flush()
 
-    def add_decision(self, decision: Decision) -> None:
+    def _add_decision(self, decision: Decision) -> None:
         self._log.add(
             "decision",
             decision.time,
@@ -67,17 +80,18 @@ class Recorder:
         self._log.flush()
 
     def _sample(self, now: float) -> None:
-        for host, tally in self._recent.items():
-            self._add_pace(host, tally, now)
+        for host, counts in self._recent.items():
+            if counts.downloads or counts.refused or counts.waited:  # Losses are decisions.
+                self._add_pace(host, counts, now)
         self._recent.clear()
         self._sampled = now
 
-    def _add_pace(self, host: str, tally: Tally, now: float) -> None:
+    def _add_pace(self, host: str, counts: Counts, now: float) -> None:
         pace, site = self._sampler.paces_of(host)
         floor = max(pace.limits.delay, site.robots_delay) if pace and site else 0.0
-        ceiling = pace.controller.rate.safe if pace else 0.0
+        limit = self._core.status.learned_limit(host)
         settings = {
-            name: settings_in_the_way(name, host, pace, self._config) for name in tally.waited
+            name: settings_in_the_way(name, host, pace, self._core.config) for name in counts.waited
         }
         self._log.add(
             "pace",
@@ -85,16 +99,57 @@ class Recorder:
             host=host,
             span=_rounded(now - self._sampled),
             # A count that was taken back after its sample was written leaves less than nothing.
-            pages=max(tally.pages, 0),
-            refused=tally.refused,
-            other=max(tally.other, 0),
+            pages=max(counts.pages, 0),
+            refused=counts.refused,
+            other=max(counts.other, 0),
             gap=_rounded(self._sampler.gap_of(host)),
             floor=_rounded(floor),
-            limit=_rounded(ceiling) or None,
-            waited={name: _rounded(seconds) for name, seconds in tally.waited.items()},
+            limit=limit and _rounded(limit),
+            waited={name: _rounded(seconds) for name, seconds in counts.waited.items()},
             settings={name: setting for name, setting in settings.items() if setting},
         )
 
 
 def _rounded(value: float) -> float:
     return round(min(value, 1e12), 5)  # JSON cannot hold infinity.
+
+
+def _open_log(settings: BaseSettings, spider: Spider | None) -> LogWriter:
+    """Turn PUSHBACK_LOG into an open log, or into an error that says what is wrong with it."""
+    value = settings["PUSHBACK_LOG"]
+    if not isinstance(value, (str, os.PathLike)) or str(value).lower() in {"true", "1", "-"}:
+        raise bad_setting("PUSHBACK_LOG", value, _WANTED)
+    # This is the form that Scrapy gives the time in a feed's name.
+    time = datetime.now(timezone.utc).replace(microsecond=0).isoformat().replace(":", "-")
+    try:
+        path = Path(_expand(os.fspath(value), spider, time)).expanduser()
+        if setting := _other_use(path, settings, spider, time):
+            raise BadLog(f"{setting} names the same file")
+        return LogWriter(path)
+    except (OSError, AttributeError, TypeError, ValueError, BadLog) as error:
+        problem = getattr(error, "strerror", None) or error
+        raise bad_setting("PUSHBACK_LOG", value, f"{_WANTED} ({problem})") from None
+
+
+def _expand(template: str, spider: Spider | None, time: str) -> str:
+    """Fill in the time and the spider's attributes. Any other percent sign stays as it is."""
+
+    def fill(match: re.Match[str]) -> str:
+        return match[0] % {match[1]: time if match[1] == "time" else getattr(spider, match[1])}
+
+    return _PLACEHOLDER.sub(fill, template)
+
+
+def _other_use(path: Path, settings: BaseSettings, spider: Spider | None, time: str) -> str | None:
+    """Return the setting by which the crawl writes something else to `path`, if there is one."""
+    uses = [("FEEDS", uri) for uri in settings.getdict("FEEDS")]
+    uses += [(name, settings[name]) for name in ("FEED_URI", "LOG_FILE", "PUSHBACK_STATE")]
+    for setting, uri in uses:
+        try:
+            other = _expand(str(uri), spider, time)
+        except (AttributeError, TypeError, ValueError):
+            continue  # The name has a part that only feeds have, such as a batch's number.
+        other = file_uri_to_path(other) if other.startswith("file:") else other
+        if uri and os.path.realpath(other) == os.path.realpath(path):
+            return setting
+    return None

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from scrapy_pushback.core.tally import TOP_SCOPES
 from scrapy_pushback.features.report.words import bound_words, cause_words, counted, pace_words
 
-TOP_HOSTS = 10
+TOP_HOSTS = TOP_SCOPES
 HEADINGS = ("host", "pages", "refused", "lost", "final pace", "bound by")
 _HOSTS_NAMED = 3
 _CAUSES_NAMED = 5
