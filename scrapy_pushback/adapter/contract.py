@@ -58,7 +58,6 @@ RELIANCES = (
     Reliance("scrapy.extensions.throttle", "AutoThrottle", "_response_downloaded"),
     Reliance("scrapy.extensions.throttle", "AutoThrottle", "_spider_opened"),
     Reliance("scrapy.pipelines.media", "MediaPipeline", "_process_request"),
-    Reliance("scrapy.pqueues", "", "_path_safe"),
 )
 
 

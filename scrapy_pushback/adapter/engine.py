@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
-from scrapy import Request, pqueues
+from scrapy import Request
 from scrapy.core.downloader import Downloader
 from scrapy.crawler import Crawler
 from scrapy.utils.defer import deferred_from_coro
@@ -88,5 +89,9 @@ def slot_key(crawler: Crawler, request: Request) -> str:
 
 
 def slot_directory(name: str) -> str:
-    """Return the name of the directory in which Scrapy keeps a slot's queue in JOBDIR."""
-    return pqueues._path_safe(name)
+    """Return the name of the directory in which Scrapy keeps a slot's queue in JOBDIR.
+
+    Paused jobs depend on this layout, so it changes far less readily than Scrapy's code for it.
+    """
+    readable = "".join(char if char.isalnum() or char in "-._" else "_" for char in name)
+    return f"{readable}-{hashlib.md5(name.encode(), usedforsecurity=False).hexdigest()}"
