@@ -83,7 +83,7 @@ async def test_the_private_names_mean_what_we_take_them_to(serve, monkeypatch):
 
 def test_a_changed_scrapy_stops_the_crawl_with_one_message_and_breaks_nothing_else(tmp_path):
     copy = shutil.copytree(Path(scrapy.__file__).parent, tmp_path / "scrapy")
-    for path, name in [("core/engine.py", "_slot"), ("pqueues.py", "_path_safe")]:
+    for path, name in [("core/engine.py", "_slot"), ("pipelines/media.py", "_process_request")]:
         source = copy / path
         source.write_text(re.sub(rf"\b{name}\b", f"{name}_renamed", source.read_text()))
     (tmp_path / "spider.py").write_text(SPIDER)
@@ -97,5 +97,5 @@ def test_a_changed_scrapy_stops_the_crawl_with_one_message_and_breaks_nothing_el
     # Scrapy 2.14 exits with 0 whatever keeps a crawl from starting.
     assert result.returncode or scrapy.version_info < (2, 15)
     assert "can't run on Scrapy" in result.stderr
-    assert "ExecutionEngine._slot, scrapy.pqueues._path_safe" in result.stderr
+    assert "_slot, scrapy.pipelines.media.MediaPipeline._process_request" in result.stderr
     assert contract.WORKING_VERSIONS in result.stderr
