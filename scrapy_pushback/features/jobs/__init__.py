@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import logging
+from contextlib import closing
+from pathlib import Path
+
+from scrapy.crawler import Crawler
 
 from scrapy_pushback.adapter.components import override
 from scrapy_pushback.core.services import Core
+from scrapy_pushback.features.jobs import stock_job
 from scrapy_pushback.features.jobs.job import Job
 from scrapy_pushback.features.jobs.plan import Plan, read_plan
 from scrapy_pushback.features.jobs.scheduler import JobScheduler
-from scrapy_pushback.features.jobs.store import WRITE_ERRORS, Store, explain
+from scrapy_pushback.features.jobs.store import FILE_NAME, WRITE_ERRORS, Store, explain
 from scrapy_pushback.features.jobs.stored_paces import StoredPaces
+
+logger = logging.getLogger(__name__)
 
 
 def install(core: Core) -> Job:
@@ -29,6 +36,30 @@ def install(core: Core) -> Job:
             "is up to that. JOBDIR still keeps the hosts' paces and holds.",
         )
     return job
+
+
+def hand_back(crawler: Crawler) -> None:
+    """Let a crawl that has the package switched off go on with a job of ours."""
+    directory = Path(crawler.settings["JOBDIR"])
+    # The shell has no spider yet, and a request can't be read without one.
+    if crawler.spider is None or not (directory / FILE_NAME).exists():
+        return
+    try:
+        if stock_job.has_stock_queue(directory):
+            return
+        with closing(Store(directory)) as store:
+            requests = stock_job.hand_back(crawler, directory, store)
+            lost = store.count_requests()
+    except WRITE_ERRORS as error:
+        raise explain(directory, error) from None
+    logger.warning(
+        "Handed the job in %s back to Scrapy, with %d requests. Scrapy waits for no hold, limit "
+        "or pushback_delay. The paces and %d lost requests stay in the store, for a run with "
+        "PUSHBACK_ENABLED.",
+        directory,
+        requests,
+        lost,
+    )
 
 
 def _open_job(core: Core, plan: Plan) -> Job:

@@ -25,6 +25,7 @@ from scrapy_pushback.core.recording import Decisions
 from scrapy_pushback.core.retries.refusals import is_our_own
 from scrapy_pushback.core.services import Core
 from scrapy_pushback.decisions import Decision
+from scrapy_pushback.features.jobs import stock_job
 from scrapy_pushback.features.jobs.checkpoints import Checkpoints
 from scrapy_pushback.features.jobs.feeds import Feeds
 from scrapy_pushback.features.jobs.leases import Leases
@@ -35,7 +36,6 @@ from scrapy_pushback.features.jobs.spider_state import StoredState
 from scrapy_pushback.features.jobs.store import WRITE_ERRORS, JobError, Store, explain
 from scrapy_pushback.features.jobs.stored_paces import StoredPaces
 from scrapy_pushback.features.jobs.suspects import Suspects
-from scrapy_pushback.features.jobs.takeover import take_over
 from scrapy_pushback.signals import decision_made
 
 CHECKPOINT_INTERVAL = 0.2
@@ -148,14 +148,7 @@ class Job:
 
     def _load(self, accounting: Accounting, *, after_crash: bool) -> None:
         store, plan = self.store, self.plan
-        if plan.order is None and store.count_requests():
-            raise JobError(
-                f"JOBDIR {plan.directory} holds requests that this crawl's own scheduler or queue "
-                "can't read. Finish the job without those SCHEDULER* settings, or use an empty "
-                "JOBDIR."
-            )
-        if plan.order and take_over(self.crawler, plan, store):
-            store.set_value("phase", "paused")
+        self._take_charge()
         phase = store.value("phase")
         self._feeds.remove_partial_lines()
         obeys_robots = self.crawler.settings.getbool("ROBOTSTXT_OBEY")
@@ -176,6 +169,28 @@ class Job:
             self._log_resume(again, after_crash=after_crash)
         for name, seconds in islice(self._paces.holds().items(), _HOLDS_NAMED):
             self._say(logging.INFO, "%s is on hold for %.0f s more, as it asked", name, seconds)
+
+    def _take_charge(self) -> None:
+        """Move the job into the store, or out of it for a scheduler of the user's."""
+        store, plan = self.store, self.plan
+        if plan.only_lost and self.run == 1:
+            raise JobError(
+                f"PUSHBACK_RETRY_LOST is on, but JOBDIR {plan.directory} holds no earlier run, so "
+                "there is nothing to retry. Name the JOBDIR of the run that lost the requests. "
+                "Some hosts, such as Scrapy Cloud, give every run an empty one."
+            )
+        if plan.order:
+            if stock_job.take_over(self.crawler, plan, store):
+                store.set_value("phase", "paused")
+            stock_job.set_guard(plan.directory)
+        elif store.count_requests():
+            raise JobError(
+                f"JOBDIR {plan.directory} holds requests that this crawl's own scheduler or queue "
+                "can't read. Finish the job without those SCHEDULER* settings, or use an empty "
+                "JOBDIR."
+            )
+        elif stock_job.has_guard(plan.directory):
+            stock_job.hand_back(self.crawler, plan.directory, store)
 
     def _log_resume(self, unfinished: int, *, after_crash: bool) -> None:
         requests = self._count_kept()

@@ -152,6 +152,11 @@ class Store:
         query = "UPDATE requests SET scope = ?, host = ?, pickle = ? WHERE id = ?"
         self.execute(query, *_columns(route), pickle, row)
 
+    def waiting(self, *, is_start: bool, in_reverse: bool) -> Iterable[tuple[int, bytes]]:
+        """Return the rows and requests, in the order in which those of one priority leave."""
+        query = "SELECT id, pickle FROM requests WHERE is_start = ? AND NOT taken ORDER BY place"
+        return self.execute(f"{query} DESC" if in_reverse else query, is_start)
+
     def count_requests(self) -> int:
         return int(self.one("SELECT count(*) FROM requests"))
 
@@ -164,6 +169,9 @@ class Store:
         return (
             self._db.execute("INSERT OR IGNORE INTO seen VALUES (?)", (fingerprint,)).rowcount > 0
         )
+
+    def fingerprints(self) -> Iterator[bytes]:
+        return (fingerprint for (fingerprint,) in self.execute("SELECT fingerprint FROM seen"))
 
     def unsee(self, fingerprint: bytes) -> None:
         self._db.execute("DELETE FROM seen WHERE fingerprint = ?", (fingerprint,))
