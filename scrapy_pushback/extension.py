@@ -43,6 +43,8 @@ class PushbackThrottle:
     released_path = "scrapy_pushback.throttle.PushbackThrottle"
 
     def __init__(self, crawler: Crawler) -> None:
+        if crawler.settings.get("JOBDIR") and not read_flag(crawler.settings, "PUSHBACK_ENABLED"):
+            import_module("scrapy_pushback.features.jobs").hand_back(crawler)
         require_enabled(crawler)
         check_scrapy()
         config = read_config(crawler.settings, crawler.spider)
