@@ -19,8 +19,8 @@ _BETWEEN_SPIDER_AND_COMMAND_LINE = 35
 _ABOVE_ALL = 1000
 _ARGUMENTS = {"report": 1, "check": 1, "hosts": 0, "forget": 1}
 _PLACES = {
-    "PUSHBACK_STATE": "state.state_cli.StatePlace",
-    "JOBDIR": "jobs.job_place.JobPlace",
+    "PUSHBACK_STATE": "state.state_file.StatePlace",
+    "JOBDIR": "jobs.job_scopes.JobPlace",
     "PUSHBACK_REDIS_URL": "fleet.redis_place.RedisPlace",
 }
 
@@ -82,7 +82,7 @@ class Command(ScrapyCommand):
 
     def _run_on_memory(self, args: list[str], spider: str | None) -> None:
         from scrapy_pushback.core.config import is_set  # noqa: PLC0415
-        from scrapy_pushback.features.state import state_cli  # noqa: PLC0415
+        from scrapy_pushback.core.storage.places import run_forget, run_hosts  # noqa: PLC0415
 
         assert self.settings is not None
         settings = self.settings.copy()
@@ -97,6 +97,6 @@ class Command(ScrapyCommand):
             if is_set(settings, setting)
         ]
         if args[0] == "hosts":
-            self.exitcode = state_cli.run_hosts(places)
+            self.exitcode = run_hosts(places)
         else:
-            self.exitcode = state_cli.run_forget(places, args[1])
+            self.exitcode = run_forget(places, args[1])

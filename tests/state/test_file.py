@@ -1,6 +1,7 @@
 """The state file under faults."""
 
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -88,9 +89,9 @@ async def test_a_locked_file_delays_a_budgets_requests_and_nothing_else(serve, s
 def test_the_file_stays_bounded_and_keeps_what_lasts_longest(state, monkeypatch):
     monkeypatch.setattr(state_file, "MAX_ENTRIES", 2000)
     with closing(state_file.StateFile(state)) as file, file.transaction():
-        file.put("pace", "held.example", {}, 0, 10**6)
+        file.put("pace", "held.example", {}, time.time() + 10**6)
         for number in range(10_000):
-            file.put("pace", f"{number}.example", {}, 0, 1 + number)
+            file.put("pace", f"{number}.example", {}, time.time() + 1 + number)
     names = {name for (name,) in execute(state, "SELECT name FROM entries")}
     assert 1500 <= len(names) <= 2000
     assert {"held.example", "9999.example"} <= names

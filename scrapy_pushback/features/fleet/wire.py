@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
+from scrapy_pushback.core.storage.entries import clock_offset
 from scrapy_pushback.features.fleet import version_1
 from scrapy_pushback.features.fleet.script import PACE_TTL, PROTOCOL
 from scrapy_pushback.pacing import codec
@@ -80,12 +81,11 @@ def read_state(
     state = parse_state(text)
     written = _written(state)
     margin = uncertainty + NUMBER.load(state.get("uncertainty"), 0)
-    offset = _corrected(offset, written, now + margin)
+    offset = clock_offset(written, now + margin, offset)
     pace = state.get("pace")
     if isinstance(pace, dict) and now + offset - written > PACE_TTL:
-        pace.pop(
-            "running", None
-        )  # The crawl that wrote it is over, and only what it learned lasts.
+        # The crawl that wrote it is over, and only what it learned lasts.
+        pace.pop("running", None)
     return pace, _HANDOVER.load(state, offset), offset
 
 
@@ -100,7 +100,7 @@ def read_events(text: str, now: float, offset: float) -> list[PaceEvent]:
         if isinstance(batch, list):
             rows = version_1.upgrade_events(batch)
         else:
-            offset, rows = _corrected(offset, _written(batch), now + 1), batch["events"]
+            offset, rows = clock_offset(_written(batch), now + 1, offset), batch["events"]
         return [_EVENTS[row[0]].load(row, offset) for row in rows if row[0] in _EVENTS]
     except (LookupError, TypeError):
         raise ValueError("a batch of events is damaged") from None
@@ -115,8 +115,3 @@ def _written(content: Any) -> float:
     if version != PROTOCOL:
         raise ValueError(f"it has format {version!r:.20}, and this release reads up to {PROTOCOL}")
     return float(NUMBER.load(content.get("written"), 0))
-
-
-def _corrected(offset: float, written: float, latest: float) -> float:
-    """A text from the future predates a step back of Redis's clock, so read it as just written."""
-    return max(offset, written - latest)

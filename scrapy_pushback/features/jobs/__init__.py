@@ -10,12 +10,12 @@ from scrapy.crawler import Crawler
 
 from scrapy_pushback.adapter.components import override
 from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.storage.database import STORE_ERRORS
 from scrapy_pushback.features.jobs import stock_job
 from scrapy_pushback.features.jobs.job import Job
 from scrapy_pushback.features.jobs.plan import Plan, read_plan
 from scrapy_pushback.features.jobs.scheduler import JobScheduler
 from scrapy_pushback.features.jobs.store import FILE_NAME, WRITE_ERRORS, Store, explain
-from scrapy_pushback.features.jobs.stored_paces import StoredPaces
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def install(core: Core) -> Job:
     plan = read_plan(settings)
     try:
         job = core.hooks.job = _open_job(core, plan)
-    except WRITE_ERRORS as error:
+    except STORE_ERRORS as error:
         raise explain(plan.directory, error) from None
     if plan.order:
         override(settings, "SCHEDULER", JobScheduler)
@@ -65,8 +65,7 @@ def hand_back(crawler: Crawler) -> None:
 def _open_job(core: Core, plan: Plan) -> Job:
     store = Store(plan.directory)
     try:
-        paces = StoredPaces(store, core.scopes, core.router, core.hooks)
-        return Job(core.crawler, core.decisions, core.hooks, core.accounting, plan, store, paces)
+        return Job(core, plan, store)
     except BaseException:
         store.close()
         raise

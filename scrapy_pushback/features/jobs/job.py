@@ -7,7 +7,6 @@ import pickle
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any
 
 from scrapy import Request, Spider, signals
@@ -20,28 +19,26 @@ from scrapy_pushback.core.accounting import Accounting
 from scrapy_pushback.core.accounting.endings import Outcome, ending_of
 from scrapy_pushback.core.accounting.ledger import Entry
 from scrapy_pushback.core.accounting.outages import MOST_KNOWN_HOSTS
-from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.recording import Decisions
 from scrapy_pushback.core.retries.refusals import is_our_own
 from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.storage.keeper import Keeper
 from scrapy_pushback.decisions import Decision
 from scrapy_pushback.features.jobs import stock_job
 from scrapy_pushback.features.jobs.checkpoints import Checkpoints
 from scrapy_pushback.features.jobs.feeds import Feeds
+from scrapy_pushback.features.jobs.job_scopes import JobScopes
 from scrapy_pushback.features.jobs.leases import Leases
 from scrapy_pushback.features.jobs.lost import LostRequests
 from scrapy_pushback.features.jobs.plan import Plan
 from scrapy_pushback.features.jobs.serialization import dump
 from scrapy_pushback.features.jobs.spider_state import StoredState
 from scrapy_pushback.features.jobs.store import WRITE_ERRORS, JobError, Store, explain
-from scrapy_pushback.features.jobs.stored_paces import StoredPaces
 from scrapy_pushback.features.jobs.suspects import Suspects
 from scrapy_pushback.signals import decision_made
 
 CHECKPOINT_INTERVAL = 0.2
 # Checkpoints are spaced so that saving a large `spider.state` takes at most this share of time.
 _STATE_SHARE = 0.1
-_HOLDS_NAMED = 20
 
 
 def job_of(crawler: Crawler) -> Job | None:
@@ -56,16 +53,8 @@ def is_resuming(spider: Spider) -> bool:
 
 
 class Job:
-    def __init__(
-        self,
-        crawler: Crawler,
-        decisions: Decisions,
-        hooks: Hooks,
-        accounting: Accounting,
-        plan: Plan,
-        store: Store,
-        paces: StoredPaces,
-    ) -> None:
+    def __init__(self, core: Core, plan: Plan, store: Store) -> None:
+        crawler, accounting = core.crawler, core.accounting
         self.crawler = crawler
         self.plan = plan
         self.store = store
@@ -75,28 +64,30 @@ class Job:
         self.failure: Exception | None = None
         self.is_open = True
         self.is_resumed = False
-        self._say = decisions.say
+        self._say = core.decisions.say
         self._feeds = Feeds(crawler, store, self.fail)
-        self._paces = paces
         self._timer = create_looping_call(self.checkpoint_if_affordable)
         self._last_checkpoint = 0.0
         self._has_started = False
         self.run: int = (store.value("run") or 0) + 1
         after_crash = store.value("phase") == "running"
+        obeys_robots = crawler.settings.getbool("ROBOTSTXT_OBEY")
+        self._scopes = JobScopes(store, obeys_robots=obeys_robots, after_crash=after_crash)
+        self._keeper = Keeper(core, self._scopes, self.fail)
         self._load(accounting, after_crash=after_crash)
         self.suspects = Suspects(store, after_crash=after_crash)
         self.state = StoredState(crawler, store) if plan.keeps_state else None
         self.checkpoints = Checkpoints(
             store, self.ledger, self.leases, self.lost, self._feeds, self.state
         )
-        self.checkpoints.on_commit.append(self._paces.save)
+        self.checkpoints.on_commit.append(self._scopes.save_clock)
         self.ledger.on_end.append(self._ended)
         if after_crash or self.suspects.to_run_alone:
             self.ledger.on_response.append(self._record_suspect)
         accounting.outages.on_known.append(self._host_answered)
         crawler.signals.connect(self._spider_opened, signals.spider_opened)
         crawler.signals.connect(self._spider_closed, signals.spider_closed)
-        hooks.finished.append(self._fetched)
+        core.hooks.finished.append(self._fetched)
 
     def checkpoint_if_affordable(self) -> None:
         cost = self.state.cost if self.state else 0.0
@@ -108,6 +99,7 @@ class Job:
             return
         with self.writing():
             self.checkpoints.begin()
+        self._keeper.save()
         self._last_checkpoint = time.monotonic()
 
     @contextmanager
@@ -151,13 +143,11 @@ class Job:
         self._take_charge()
         phase = store.value("phase")
         self._feeds.remove_partial_lines()
-        obeys_robots = self.crawler.settings.getbool("ROBOTSTXT_OBEY")
-        self._paces.load(obeys_robots=obeys_robots, after_crash=after_crash)
         for host in store.answered_hosts(MOST_KNOWN_HOSTS):
             accounting.outages.add_known(host)
         again = self.lost.queue(only_lost=plan.only_lost)
-        self._paces.clock.move_held_back_requests(self.crawler.spider)
-        self._paces.save()
+        self._keeper.open()
+        self._scopes.adopt_our_clock(self.crawler.spider)
         store.set_value("run", self.run)
         store.commit()
         accounting.losses.are_kept = plan.order is not None
@@ -167,8 +157,6 @@ class Job:
         elif self.is_resumed:
             accounting.losses.earlier = self.lost.causes_not_due()
             self._log_resume(again, after_crash=after_crash)
-        for name, seconds in islice(self._paces.holds().items(), _HOLDS_NAMED):
-            self._say(logging.INFO, "%s is on hold for %.0f s more, as it asked", name, seconds)
 
     def _take_charge(self) -> None:
         """Move the job into the store, or out of it for a scheduler of the user's."""
@@ -196,7 +184,7 @@ class Job:
         requests = self._count_kept()
         assert self.crawler.stats
         self.crawler.stats.set_value("pushback/job/resumed", requests)
-        parts = [f"the paces of {sum(1 for _ in self.store.paces())} hosts"]
+        parts = [f"the paces of {len(self._scopes.names('pace'))} hosts"]
         if self.plan.order:
             parts.insert(0, f"{requests} requests ({unfinished} to try again)")
         if self.plan.keeps_state:
@@ -236,9 +224,6 @@ class Job:
         ):
             # We can't tell which page wanted this download, so all open pages are kept.
             self.leases.keep_unfinished()
-        # No decision announces a hold that grew a little or is a slot's, so it is saved here.
-        if self._paces.note_fetch(request):
-            self._commit_paces()
 
     def _record_suspect(self, request: Request) -> None:
         if self.is_open and (row := self.leases.rows.get(request)):
@@ -264,19 +249,12 @@ class Job:
         if decision.action == "stop":
             with self.writing():
                 self.lost.host_stopped(decision.host)
-        elif decision.action == "hold":
-            self._paces.changed.add(decision.host)
-            self._commit_paces()
-
-    def _commit_paces(self) -> None:
-        with self.writing():
-            self._paces.save()
-            self.store.commit()
 
     def _spider_closed(self, reason: str) -> None:
         if self._timer.running:
             self._timer.stop()
         self.checkpoint()
+        self._keeper.save_all()
         if self.is_open and self._has_started:
             with self.writing():
                 self._record_ending(reason)
@@ -290,7 +268,7 @@ class Job:
             self.store.forget_starts()
         if ran_out:
             self.lost.end_retrying()
-        self._paces.clock.save(has_new_times=True)
+        self._scopes.save_clock(has_new_times=True)
         self._feeds.forget_files()
         self.store.set_value("phase", "finished" if is_finished else "paused")
         self.store.commit()
@@ -308,7 +286,7 @@ class Job:
         return self.store.count_requests() - self.lost.causes_not_due().total()
 
     def close_store(self) -> None:
-        self.is_open = False
+        self.is_open = self._keeper.is_open = False
         self.store.close()
 
 

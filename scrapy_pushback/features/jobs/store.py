@@ -1,4 +1,4 @@
-"""The SQLite file that holds a job. This is a stored format: see `FORMAT`.
+"""The SQLite file that holds a job. This is a stored format: see `_SCHEMA`.
 
 Writes join one open transaction, and last only from the next `commit`. The connection
 holds the file's lock for as long as it is open, and the system frees it after a crash.
@@ -7,7 +7,6 @@ holds the file's lock for as long as it is open, and the system frees it after a
 from __future__ import annotations
 
 import gc
-import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,46 +14,52 @@ from pathlib import Path
 from typing import Any
 
 from scrapy_pushback.core.route import Route
+from scrapy_pushback.core.storage.database import (
+    NewerFormat,
+    Schema,
+    is_damaged,
+    is_locked,
+    open_database,
+)
 
-FORMAT = 2
 FILE_NAME = "pushback.sqlite3"
 # This file tells a store that has been emptied from one whose creation was cut short.
 _MARKER_NAME = "pushback.created"
 _LARGEST_INTEGER = 2**63 - 1
 
-_FORMAT_1 = """
-CREATE TABLE requests (
-    id INTEGER PRIMARY KEY,
-    scope TEXT NOT NULL,
-    host TEXT NOT NULL,
-    priority INTEGER NOT NULL,
-    is_start INTEGER NOT NULL,
-    place INTEGER NOT NULL,
-    taken INTEGER NOT NULL DEFAULT 0,
-    pickle BLOB NOT NULL
-);
-CREATE INDEX waiting ON requests (scope, host, priority DESC, is_start, place) WHERE NOT taken;
-CREATE TABLE seen (fingerprint BLOB PRIMARY KEY) WITHOUT ROWID;
-CREATE TABLE starts (key BLOB PRIMARY KEY, run INTEGER NOT NULL) WITHOUT ROWID;
-CREATE TABLE paces (name TEXT PRIMARY KEY, json TEXT NOT NULL) WITHOUT ROWID;
-CREATE TABLE items (id INTEGER PRIMARY KEY, pickle BLOB NOT NULL);
-CREATE TABLE facts (name TEXT PRIMARY KEY, value);
-"""
-_FORMAT_2 = """
-CREATE TABLE lost (
-    id INTEGER PRIMARY KEY, scope TEXT NOT NULL, cause TEXT NOT NULL, is_due INTEGER NOT NULL
-);
-CREATE INDEX lost_by_scope ON lost (scope);
-CREATE TABLE suspects (id INTEGER NOT NULL UNIQUE, crashes INTEGER NOT NULL);
-CREATE TRIGGER request_deleted AFTER DELETE ON requests BEGIN
-    DELETE FROM lost WHERE id = old.id;
-    DELETE FROM suspects WHERE id = old.id;
-END;
-CREATE TABLE answered (host TEXT PRIMARY KEY) WITHOUT ROWID;
-INSERT INTO answered SELECT name FROM paces;
-"""
-# Each script turns a store of the format before it into one of its own.
-_MIGRATIONS = (_FORMAT_1, _FORMAT_2)
+_FORMAT_1 = [
+    """CREATE TABLE requests (
+        id INTEGER PRIMARY KEY,
+        scope TEXT NOT NULL,
+        host TEXT NOT NULL,
+        priority INTEGER NOT NULL,
+        is_start INTEGER NOT NULL,
+        place INTEGER NOT NULL,
+        taken INTEGER NOT NULL DEFAULT 0,
+        pickle BLOB NOT NULL
+    )""",
+    """CREATE INDEX waiting ON requests (scope, host, priority DESC, is_start, place)
+        WHERE NOT taken""",
+    "CREATE TABLE seen (fingerprint BLOB PRIMARY KEY) WITHOUT ROWID",
+    "CREATE TABLE starts (key BLOB PRIMARY KEY, run INTEGER NOT NULL) WITHOUT ROWID",
+    "CREATE TABLE paces (name TEXT PRIMARY KEY, json TEXT NOT NULL) WITHOUT ROWID",
+    "CREATE TABLE items (id INTEGER PRIMARY KEY, pickle BLOB NOT NULL)",
+    "CREATE TABLE facts (name TEXT PRIMARY KEY, value)",
+]
+_FORMAT_2 = [
+    """CREATE TABLE lost (
+        id INTEGER PRIMARY KEY, scope TEXT NOT NULL, cause TEXT NOT NULL, is_due INTEGER NOT NULL
+    )""",
+    "CREATE INDEX lost_by_scope ON lost (scope)",
+    "CREATE TABLE suspects (id INTEGER NOT NULL UNIQUE, crashes INTEGER NOT NULL)",
+    """CREATE TRIGGER request_deleted AFTER DELETE ON requests BEGIN
+        DELETE FROM lost WHERE id = old.id;
+        DELETE FROM suspects WHERE id = old.id;
+    END""",
+    "CREATE TABLE answered (host TEXT PRIMARY KEY) WITHOUT ROWID",
+    "INSERT INTO answered SELECT name FROM paces",
+]
+_SCHEMA = Schema([_FORMAT_1, _FORMAT_2])
 
 
 class JobError(Exception):
@@ -65,12 +70,17 @@ WRITE_ERRORS = (sqlite3.Error, OSError)
 
 
 def explain(directory: Path, error: Exception) -> JobError:
-    if _is_locked(error):
+    if is_locked(error):
         return JobError(
             f"JOBDIR {directory} is in use by another crawl. Wait for that one to end, or give "
             "this one a JOBDIR of its own."
         )
-    if type(error) is sqlite3.DatabaseError or "no such" in str(error):
+    if isinstance(error, ValueError):
+        return JobError(
+            f"The job in JOBDIR {directory} has a pace, a budget or a rule that can't be read "
+            f"({error}). Resume it with the release that saved it, or use an empty JOBDIR."
+        )
+    if is_damaged(error):
         return JobError(
             f"The job in JOBDIR {directory} is damaged ({error}), and has been left as it is. "
             "Restore the directory from a backup, or start again with an empty JOBDIR."
@@ -83,11 +93,10 @@ def explain(directory: Path, error: Exception) -> JobError:
 
 class Store:
     def __init__(self, directory: Path) -> None:
-        directory.mkdir(parents=True, exist_ok=True)
         try:
             self._db = _connect(directory)
         except sqlite3.OperationalError as error:
-            if not _is_locked(error):
+            if not is_locked(error):
                 raise
             gc.collect()  # The lock's holder may be a crawl of this process that failed to start.
             self._db = _connect(directory)
@@ -192,16 +201,6 @@ class Store:
     def forget_starts(self) -> None:
         self._db.execute("DELETE FROM starts")
 
-    def paces(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        for name, text in self._db.execute("SELECT name, json FROM paces"):
-            yield name, json.loads(text)
-
-    def set_pace(self, name: str, saved: dict[str, Any]) -> None:
-        self._db.execute("REPLACE INTO paces VALUES (?, ?)", (name, json.dumps(saved)))
-
-    def delete_pace(self, name: str) -> None:
-        self._db.execute("DELETE FROM paces WHERE name = ?", (name,))
-
     def add_item(self, pickle: bytes) -> None:
         self._db.execute("INSERT INTO items (pickle) VALUES (?)", (pickle,))
 
@@ -210,12 +209,6 @@ class Store:
 
     def delete_item(self, row: int) -> None:
         self._db.execute("DELETE FROM items WHERE id = ?", (row,))
-
-    def rules(self) -> dict[str, Any]:
-        return dict(json.loads(self.value("rules") or "{}"))
-
-    def set_rules(self, rules: dict[str, Any]) -> None:
-        self.set_value("rules", json.dumps(rules))
 
     def answered_hosts(self, most: int) -> list[str]:
         return [host for (host,) in self.execute("SELECT host FROM answered LIMIT ?", most)]
@@ -246,42 +239,17 @@ def _connect(directory: Path) -> sqlite3.Connection:
     path, marker = directory / FILE_NAME, directory / _MARKER_NAME
     if marker.exists() and not (path.exists() and path.stat().st_size):
         raise sqlite3.DatabaseError(f"{FILE_NAME} is missing or empty")
-    # The timeout is long enough for one of two crawls that start at the same instant to win.
-    # A crawl may be built in one thread and run in another, but only one uses it at a time.
-    db = sqlite3.connect(path, timeout=0.2, check_same_thread=False)
     try:
-        db.execute("PRAGMA locking_mode = EXCLUSIVE")
-        db.execute("BEGIN EXCLUSIVE")
-        version = _check(db, directory)
-        db.rollback()
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = NORMAL")
+        # The timeout is long enough for one of two crawls that start at the same instant to win.
+        db = open_database(path, _SCHEMA, timeout=0.2, is_exclusive=True)
+    except NewerFormat as error:
+        message = f"The job in JOBDIR {directory} {error}. Upgrade it to resume the job."
+        raise JobError(message) from None
+    try:
         db.execute("PRAGMA cache_size = -8000")  # A negative size is in KiB.
         db.execute("PRAGMA wal_autocheckpoint = 4000")  # The unit is database pages.
-        if scripts := "".join(_MIGRATIONS[version:]):
-            db.executescript(f"BEGIN; {scripts} PRAGMA user_version = {FORMAT}; COMMIT;")
         marker.touch()
     except BaseException:
         db.close()
         raise
     return db
-
-
-def _check(db: sqlite3.Connection, directory: Path) -> int:
-    """Return the store's format, or 0 for a new store."""
-    version: int = db.execute("PRAGMA user_version").fetchone()[0]
-    if version > FORMAT:
-        raise JobError(
-            f"The job in JOBDIR {directory} has format {version}, and this scrapy-pushback "
-            f"reads formats up to {FORMAT}. Upgrade it to resume the job."
-        )
-    if not version and db.execute("SELECT 1 FROM sqlite_master").fetchone():
-        raise sqlite3.DatabaseError(f"{FILE_NAME} has no format version")
-    finding = db.execute("PRAGMA quick_check(1)").fetchone()[0]
-    if finding != "ok":
-        raise sqlite3.DatabaseError(finding.splitlines()[-1])
-    return version
-
-
-def _is_locked(error: Exception) -> bool:
-    return isinstance(error, sqlite3.OperationalError) and "locked" in str(error)

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import sqlite3
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from scrapy.exceptions import UsageError
-from scrapy.settings import BaseSettings
 
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.scopes.names import host_of, kind_of, subject_of_rule
-from scrapy_pushback.features.state.listing import describe
-from scrapy_pushback.features.state.state_file import FileBusy, StateFile, state_path
+from scrapy_pushback.core.storage.entries import KINDS, ScopeStore, entries_of
+from scrapy_pushback.core.storage.listing import describe
 from scrapy_pushback.protocol.domains import canonical_host
 
 _NOTHING_FOUND, _FAILED = 1, 2
@@ -34,40 +34,34 @@ class Place(Protocol):
         """Remove the entries of the scopes whose names match, and return how many there were."""
 
 
-class StatePlace:
-    def __init__(self, settings: BaseSettings) -> None:
-        self._path = state_path(settings)
-        self.title = f"PUSHBACK_STATE {self._path}"
+class FilePlace(ABC):
+    """A place that is a store in a file. Looking at it does not create it."""
+
+    path: Path
+    title: str
+
+    @abstractmethod
+    def opened(self) -> AbstractContextManager[ScopeStore]: ...
 
     def entries(self) -> Iterator[tuple[str, str, Any]]:
-        if self._path.exists():
-            with self._opened() as file:
-                for kind in ("pace", "budget", "rule"):
-                    yield from ((kind, name, e.value) for name, e in file.all(kind, clock.now()))
+        if self.path.exists():
+            with self.opened() as store:
+                for kind in KINDS:
+                    yield from ((kind, name, each.value) for name, each in entries_of(store, kind))
 
     def forget(self, matches: Callable[[str], bool]) -> int:
-        if not self._path.exists():
+        if not self.path.exists():
             return 0
-        with self._opened() as file, file.transaction():
+        with self.opened() as store, store.transaction():
             found = [
                 (kind, name)
-                for kind, name in file.names()
+                for kind in KINDS
+                for name in store.names(kind)
                 if matches(subject_of_rule(name) if kind == "rule" else name)
             ]
             for kind, name in found:
-                file.delete(kind, name)
+                store.delete(kind, name)
         return len(found)
-
-    @contextmanager
-    def _opened(self) -> Iterator[StateFile]:
-        with closing(StateFile(self._path)) as file:
-            file.wait_for_others()
-            try:
-                yield file
-            except (sqlite3.Error, ValueError) as error:
-                raise ValueError(file.explain(error)) from None
-            except FileBusy:
-                raise ValueError(f"{self.title} is locked by another program.") from None
 
 
 def run_hosts(places: Sequence[Callable[[], Place]]) -> int:
