@@ -37,6 +37,12 @@ def add_component(settings: BaseSettings, setting: str, component: type, place: 
         _set_entry(settings, setting, _path(component), place)
 
 
+def add_outermost(settings: BaseSettings, setting: str, component: type) -> None:
+    """Enable a middleware nearer to the engine than all others."""
+    places = [*settings.getdict(f"{setting}_BASE").values(), *settings.getdict(setting).values()]
+    add_component(settings, setting, component, min(p for p in places if p is not None) - 1)
+
+
 def remove_component(settings: BaseSettings, setting: str, component: type) -> Any:
     """Disable `component` itself, not its subclasses. Return where it was, or None."""
     place = None

@@ -34,7 +34,6 @@ _MIDDLEWARES = "scrapy.downloadermiddlewares"
 
 RELIANCES = (
     Reliance(_ENGINE, "ExecutionEngine", "_slot"),
-    Reliance(_ENGINE, "ExecutionEngine", "_start"),
     Reliance(_ENGINE, "_Slot", "closing"),
     Reliance(_ENGINE, "_Slot", "nextcall"),
     Reliance(_ENGINE, "_Slot", "remove_request"),

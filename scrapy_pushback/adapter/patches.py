@@ -6,12 +6,11 @@ Each one changes the objects of one crawl, never a class or a module.
 from __future__ import annotations
 
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from scrapy import Request, Spider, signals
 from scrapy.crawler import Crawler
-from scrapy.downloadermiddlewares.httpcache import HttpCacheMiddleware
 from scrapy.downloadermiddlewares.httpcompression import HttpCompressionMiddleware
 from scrapy.extensions.feedexport import FeedExporter
 from scrapy.extensions.spiderstate import SpiderState
@@ -88,19 +87,6 @@ class SlotOpener:
             "free_transfer_slots": lambda slot: sys.maxsize,
         }
         return type(base.__name__, (base,), methods)
-
-
-def wrap_start(crawler: Crawler, wrap: Callable[[AsyncIterator[Any]], AsyncIterator[Any]]) -> None:
-    """Come between the engine and the output of `start()`, past every middleware."""
-    engine = engine_of(crawler)
-    engine._start = wrap(engine._start)
-
-
-def wrap_cache_storage(crawler: Crawler, wrap: Callable[[Any], T]) -> T:
-    cache = crawler.get_downloader_middleware(HttpCacheMiddleware)
-    assert cache
-    storage = cache.storage = wrap(cache.storage)
-    return storage
 
 
 def silence_autothrottle(crawler: Crawler) -> None:

@@ -169,3 +169,23 @@ async def test_what_a_stated_limit_has_spent_survives(web, tmp_path):
     await crawl(site.urls(10), **settings)
     assert len(site.hits) == 10
     assert all(b.time - a.time >= 60 for a, b in zip(site.hits, site.hits[5:], strict=False))
+
+
+class OldStyle:
+    def process_start_requests(self, start, spider):
+        return start
+
+
+@pytest.mark.filterwarnings("ignore::scrapy.exceptions.ScrapyDeprecationWarning")
+async def test_a_job_resumes_beside_a_middleware_that_lacks_process_start(serve, tmp_path):
+    site = serve()
+
+    class Both(Recorder):
+        def start_requests(self):
+            return map(self.request, self.targets)
+
+    settings = {"JOBDIR": tmp_path, "SPIDER_MIDDLEWARES": {OldStyle: 1}, "DOWNLOAD_DELAY": 0.1}
+    first = await crawl(site.urls(30), Both, stop_after=1, **settings)
+    second = await crawl(site.urls(30), Both, **settings)
+    assert sorted(first.urls + second.urls) == sorted(site.urls(30))
+    assert second.seconds < 10

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from scrapy.crawler import Crawler
 
-from scrapy_pushback.adapter.components import override
+from scrapy_pushback.adapter.components import add_outermost, override
 from scrapy_pushback.core.services import Core
 from scrapy_pushback.core.storage.database import STORE_ERRORS
 from scrapy_pushback.features.jobs import stock_job
 from scrapy_pushback.features.jobs.job import Job
+from scrapy_pushback.features.jobs.opening import LoginWatcher
 from scrapy_pushback.features.jobs.plan import Plan, read_plan
 from scrapy_pushback.features.jobs.scheduler import JobScheduler
 from scrapy_pushback.features.jobs.store import FILE_NAME, WRITE_ERRORS, Store, explain
@@ -29,6 +30,8 @@ def install(core: Core) -> Job:
         raise explain(plan.directory, error) from None
     if plan.order:
         override(settings, "SCHEDULER", JobScheduler)
+        if job.is_resumed:
+            add_outermost(settings, "SPIDER_MIDDLEWARES", LoginWatcher)
     else:
         core.decisions.say(
             logging.WARNING,

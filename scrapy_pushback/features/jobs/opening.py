@@ -8,15 +8,16 @@ Then come the pages that are suspected of crashing the last run, one at a time.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import AsyncIterator, Sized
+from collections.abc import AsyncIterator, Iterable, Iterator, Sized
+from itertools import takewhile
 from typing import Any
 
-from scrapy import Request, signals
+from scrapy import Request, Spider
 from scrapy.crawler import Crawler
 
 from scrapy_pushback.adapter.engine import wake_engine
-from scrapy_pushback.adapter.patches import wrap_start
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.config import read_flag
 
 # A spider may make every request with `dont_filter`, and then only so many count as its log-in.
 _MOST_STEPS = 20
@@ -25,25 +26,69 @@ _LONGEST_WAIT = 30.0
 _NEXT_LOGIN_WAIT = 1.0
 
 
+class LoginWatcher:
+    """A spider middleware that tells when `start()` has no more log-ins to yield."""
+
+    def __init__(self, crawler: Crawler) -> None:
+        self._crawler = crawler
+        self._only_logs_in = read_flag(crawler.settings, "PUSHBACK_RETRY_LOST")
+        self.wait_ends = 0.0
+        """Until when the stored queue waits for `start()`."""
+
+    @classmethod
+    def from_crawler(cls, crawler: Crawler) -> LoginWatcher:
+        return cls(crawler)
+
+    async def process_start(self, start: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        try:
+            async for output in start:
+                if not self._admit(output):
+                    return
+                yield output
+                self._wait_for_next_login()
+        finally:
+            self._stop_waiting()
+
+    def process_start_requests(self, start: Iterable[Any], spider: Spider) -> Iterator[Any]:
+        """Scrapy 2.14 calls this instead, if a middleware of the user's has only this method."""
+        try:
+            for output in takewhile(self._admit, start):
+                yield output
+                self._wait_for_next_login()
+        finally:
+            self._stop_waiting()
+
+    def _admit(self, output: object) -> bool:
+        if isinstance(output, Request) and output.meta.get("is_start_request") is False:
+            return True
+        self._stop_waiting()
+        return not self._only_logs_in
+
+    def _wait_for_next_login(self) -> None:
+        # Another log-in would follow at once, but `start()` may also go idle here.
+        if self.wait_ends:
+            self.wait_ends = clock.now() + _NEXT_LOGIN_WAIT
+
+    def _stop_waiting(self) -> None:
+        if self.wait_ends:
+            self.wait_ends = 0.0
+            wake_engine(self._crawler)
+
+
 class Opening:
     def __init__(
-        self,
-        crawler: Crawler,
-        in_progress: Sized,
-        suspects: list[tuple[int, Request]],
-        *,
-        skips_start: bool,
+        self, crawler: Crawler, in_progress: Sized, suspects: list[tuple[int, Request]]
     ) -> None:
-        self._crawler = crawler
+        logins = crawler.get_spider_middleware(LoginWatcher)
+        assert logins
+        logins.wait_ends = clock.now() + _LONGEST_WAIT
+        self._logins = logins
         self._in_progress = in_progress
         self._suspects = deque(suspects)
-        self._skips_start = skips_start
         self._steps: deque[tuple[int, Request]] = deque()
         self._steps_left = _MOST_STEPS
-        self._start_wait_ends = clock.now() + _LONGEST_WAIT
         self._suspect_wait_ends: float | None = None
         self.is_over = False
-        crawler.signals.connect(self._engine_started, signals.engine_started)
 
     def __len__(self) -> int:
         return len(self._steps) + len(self._suspects)
@@ -64,35 +109,10 @@ class Opening:
             return self._steps.popleft()
         now, suspect_wait_ends = clock.now(), self._suspect_wait_ends
         is_overdue = suspect_wait_ends is not None and now >= suspect_wait_ends
-        if now < self._start_wait_ends or (self._in_progress and not is_overdue):
+        if now < self._logins.wait_ends or (self._in_progress and not is_overdue):
             return None
         if self._suspects:
             self._suspect_wait_ends = now + _LONGEST_WAIT
             return self._suspects.popleft()
         self.is_over = True
         return None
-
-    def _engine_started(self) -> None:
-        wrap_start(self._crawler, self._watched_start)
-
-    async def _watched_start(self, start: AsyncIterator[Any]) -> AsyncIterator[Any]:
-        try:
-            async for output in start:
-                is_login = (
-                    isinstance(output, Request) and output.meta.get("is_start_request") is False
-                )
-                if not is_login:
-                    if self._skips_start:
-                        return
-                    self._stop_waiting_for_start()
-                yield output
-                if self._start_wait_ends and is_login:
-                    # Another log-in would follow at once, but `start()` may also go idle here.
-                    self._start_wait_ends = clock.now() + _NEXT_LOGIN_WAIT
-        finally:
-            self._stop_waiting_for_start()
-
-    def _stop_waiting_for_start(self) -> None:
-        if self._start_wait_ends:
-            self._start_wait_ends = 0.0
-            wake_engine(self._crawler)

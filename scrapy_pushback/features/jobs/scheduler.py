@@ -51,8 +51,7 @@ class JobScheduler(BaseScheduler):
         self._guilty: list[tuple[int, Request]] = []
         self._opening: Opening | None = None
         if job.is_resumed:
-            suspects, skips_start = self._take_suspects(), job.plan.only_lost
-            self._opening = Opening(crawler, job.ledger.entries, suspects, skips_start=skips_start)
+            self._opening = Opening(crawler, job.ledger.entries, self._take_suspects())
         routing = Routing(crawler, core.router, core.hooks)
         self.dqs = StoredQueue(crawler, job.store, job.lost, job.plan.order, core.dispatch, routing)
         start_queue = settings["SCHEDULER_START_MEMORY_QUEUE"]

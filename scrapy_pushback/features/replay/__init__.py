@@ -18,7 +18,7 @@ from scrapy_pushback.core.config import bad_setting
 from scrapy_pushback.core.gate_middleware import PushbackMiddleware
 from scrapy_pushback.core.hooks import CacheTraits
 from scrapy_pushback.core.services import Core
-from scrapy_pushback.features.replay.recordings import ReplayMiddleware
+from scrapy_pushback.features.replay.recordings import USERS_STORAGE, Recordings, ReplayMiddleware
 
 
 def install(core: Core) -> None:
@@ -35,6 +35,8 @@ def install(core: Core) -> None:
     gate = position(settings, MIDDLEWARES, PushbackMiddleware)
     add_component(settings, MIDDLEWARES, ReplayMiddleware, min(cache + 1, (cache + gate) / 2))
     override(settings, "HTTPCACHE_ENABLED", True)
+    override(settings, USERS_STORAGE, settings["HTTPCACHE_STORAGE"])
+    override(settings, "HTTPCACHE_STORAGE", f"{Recordings.__module__}.{Recordings.__name__}")
     override(settings, "HTTPCACHE_IGNORE_MISSING", False)
     if load_object(settings["HTTPCACHE_POLICY"]) is RFC2616Policy:
         override(settings, "HTTPCACHE_POLICY", DummyPolicy)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from scrapy import Request, Spider, signals
+from scrapy import Request, Spider
 from scrapy.crawler import Crawler
+from scrapy.downloadermiddlewares.httpcache import HttpCacheMiddleware
 from scrapy.exceptions import IgnoreRequest
 from scrapy.http import Response
+from scrapy.settings import BaseSettings
 from scrapy.utils.httpobj import urlparse_cached
+from scrapy.utils.misc import load_object
 
-from scrapy_pushback.adapter import patches
 from scrapy_pushback.adapter.engine import slot_key
 from scrapy_pushback.adapter.meta_keys import is_excluded_from_cache
 from scrapy_pushback.core.redirects import first_of_chain
@@ -23,6 +25,8 @@ from scrapy_pushback.pacing.records import Action, Step
 from scrapy_pushback.protocol.masking import mask_url
 from scrapy_pushback.protocol.verdict import Verdict
 
+USERS_STORAGE = "_PUSHBACK_RECORDINGS_STORAGE"
+"""The setting to which the user's HTTPCACHE_STORAGE moves, once ours has taken its place."""
 _LOCAL_SCHEMES = {"data", "file"}
 # The notes are a stored format. They are JSON in a header, which every cache storage keeps.
 _NOTES_HEADER = b"X-Pushback-Replay"
@@ -38,19 +42,18 @@ class NotRecorded(IgnoreRequest):
 
 
 class Recordings:
-    """Wraps a cache storage, and keeps notes on the live download with each response."""
+    """A cache storage around the user's, which keeps notes with each response."""
 
-    def __init__(self, crawler: Crawler, storage: Any, *, is_offline: bool) -> None:
-        self._crawler = crawler
-        self._storage = storage
-        self._is_offline = is_offline
+    def __init__(self, settings: BaseSettings) -> None:
+        self._storage = load_object(settings[USERS_STORAGE])(settings)
+        self._is_offline = str(settings["PUSHBACK_REPLAY"]).lower() == "offline"
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._storage, name)
 
     def store_response(self, spider: Spider, request: Request, response: Response) -> None:
         meta = {key: request.meta[key] for key in _RECORDED_META if key in request.meta}
-        self._store(request, response, meta=meta)
+        self._store(spider, request, response, meta=meta)
 
     def retrieve_response(self, spider: Spider, request: Request) -> Response | None:
         response: Response | None = self._storage.retrieve_response(spider, request)
@@ -67,19 +70,19 @@ class Recordings:
         state = FetchState(request)
         state.latency = meta.get("pushback_latency", 0.0)
         if request.meta.get("download_slot") is None:
-            state.auto_slot = request.meta["download_slot"] = slot_key(self._crawler, request)
+            state.auto_slot = request.meta["download_slot"] = slot_key(spider.crawler, request)
         return response
 
-    def invalidate_redirect(self, request: Request) -> None:
+    def invalidate_redirect(self, spider: Spider, request: Request) -> None:
         """Mark a recorded redirect as missing, since a cache storage has no way to delete."""
-        response = self._storage.retrieve_response(self._crawler.spider, request)
+        response = self._storage.retrieve_response(spider, request)
         if response is not None and 300 <= response.status < 400:
-            self._store(request, response, is_void=True)
+            self._store(spider, request, response, is_void=True)
 
-    def _store(self, request: Request, response: Response, **notes: object) -> None:
+    def _store(self, spider: Spider, request: Request, response: Response, **notes: object) -> None:
         noted = response.copy()
         noted.headers[_NOTES_HEADER] = json.dumps({"version": _NOTES_VERSION, **notes})
-        self._storage.store_response(self._crawler.spider, request, noted)
+        self._storage.store_response(spider, request, noted)
 
 
 def _take_notes(response: Response) -> dict[str, Any]:
@@ -103,7 +106,6 @@ class ReplayMiddleware:
         core = Core.of(crawler)
         self._decisions = core.decisions
         self._is_offline = core.hooks.cache.answers_everything
-        crawler.signals.connect(self._spider_opened, signals.spider_opened)
 
     @classmethod
     def from_crawler(cls, crawler: Crawler) -> ReplayMiddleware:
@@ -127,12 +129,8 @@ class ReplayMiddleware:
         refusal = visited and refusal_in(request, response)
         if visited and refusal and refusal["verdict"] == Verdict.BLOCKED:
             # The redirects that led here were recorded before they were known to be a block.
+            cache = self._crawler.get_downloader_middleware(HttpCacheMiddleware)
+            assert cache
             for hop in [first_of_chain(request), *(request.replace(url=u) for u in visited[1:])]:
-                self._recordings.invalidate_redirect(hop)
+                cache.storage.invalidate_redirect(self._crawler.spider, hop)
         return response
-
-    def _spider_opened(self) -> None:
-        self._recordings = patches.wrap_cache_storage(
-            self._crawler,
-            lambda storage: Recordings(self._crawler, storage, is_offline=self._is_offline),
-        )

@@ -7,15 +7,16 @@ crash repeats what was not consumed, and a slow consumer shows as a backlog here
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from scrapy import Request, signals
+from scrapy import Request, Spider, signals
 from scrapy.crawler import Crawler
+from scrapy.settings import BaseSettings
 
+from scrapy_pushback.adapter.components import add_outermost
 from scrapy_pushback.adapter.engine import wake_engine
-from scrapy_pushback.adapter.patches import wrap_start
 from scrapy_pushback.core.hooks import SavedJob
 from scrapy_pushback.core.services import Core
 
@@ -32,15 +33,44 @@ class PendingItem:
     settled: asyncio.Event = field(default_factory=asyncio.Event)
 
 
+class PacedStart:
+    """A spider middleware that pauses `start()`, which a paused engine still reads.
+
+    It is also the add-on that installs it, so that the spider's own settings can't drop it.
+    """
+
+    def __init__(self) -> None:
+        self.has_room = asyncio.Event()
+        self.has_room.set()
+        self.error: Exception | None = None
+
+    def update_settings(self, settings: BaseSettings) -> None:
+        add_outermost(settings, "SPIDER_MIDDLEWARES", PacedStart)
+
+    async def process_start(self, start: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        try:
+            async for output in start:
+                yield output
+                if not isinstance(output, Request):
+                    await asyncio.sleep(0)
+                await self.has_room.wait()
+        except Exception as error:
+            self.error = error
+            raise
+
+    def process_start_requests(self, start: Iterable[Any], spider: Spider) -> Iterable[Any]:
+        """Older Scrapy demands this method if a middleware of the user's has no other."""
+        return start
+
+
 class Outbox:
     def __init__(self, crawler: Crawler, send: Callable[[PendingItem], None]) -> None:
         self._crawler = crawler
         self._send = send
         self._waiting: dict[PendingItem, None] = {}
-        self._has_room = asyncio.Event()
-        self._has_room.set()
+        self.start = PacedStart()
+        """Replaced by the crawl's own, once Scrapy has built that."""
         self._is_closed = False
-        self.start_error: Exception | None = None
         crawler.signals.connect(self._engine_started, signals.engine_started)
 
     def settle(self, pending: PendingItem) -> None:
@@ -50,8 +80,8 @@ class Outbox:
         del self._waiting[pending]
         self._update_job(pending)
         pending.settled.set()
-        if len(self._waiting) < BACKLOG and not self._has_room.is_set():
-            self._has_room.set()
+        if len(self._waiting) < BACKLOG and not self.start.has_room.is_set():
+            self.start.has_room.set()
             assert self._crawler.engine
             self._crawler.engine.unpause()
             wake_engine(self._crawler)
@@ -66,7 +96,7 @@ class Outbox:
         # This handler is connected last, so that the feeds have each item before the
         # consumer can change it.
         self._crawler.signals.connect(self._item_scraped, signals.item_scraped)
-        wrap_start(self._crawler, self._paced_start)
+        self.start = self._crawler.get_spider_middleware(PacedStart) or self.start
         if job := saved_job(self._crawler):
             for row, item in job.saved_items():
                 await self._offer(PendingItem(item, row))
@@ -80,23 +110,11 @@ class Outbox:
             return
         self._waiting[pending] = None
         if len(self._waiting) >= BACKLOG:
-            self._has_room.clear()
+            self.start.has_room.clear()
             assert self._crawler.engine
             self._crawler.engine.pause()
         self._send(pending)
         await pending.settled.wait()
-
-    async def _paced_start(self, start: AsyncIterator[Any]) -> AsyncIterator[Any]:
-        """Pause `start()` too. A paused engine still reads it, and it may yield without end."""
-        try:
-            async for output in start:
-                yield output
-                if not isinstance(output, Request):
-                    await asyncio.sleep(0)
-                await self._has_room.wait()
-        except Exception as error:
-            self.start_error = error
-            raise
 
     def _update_job(self, pending: PendingItem) -> None:
         job = saved_job(self._crawler)

@@ -111,7 +111,7 @@ class Runner:
     def _raise_failure(self) -> None:
         if (job := saved_job(self._crawler)) and job.failure:
             raise job.failure
-        error = self._outbox.start_error
+        error = self._outbox.start.error
         if error and not isinstance(error, CloseSpider):
             raise error
         if self._finish_reason in _FAILURES:

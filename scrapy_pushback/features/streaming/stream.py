@@ -20,7 +20,7 @@ from scrapy_pushback.adapter.engine import late_attribute
 from scrapy_pushback.adapter.runtime import can_run_without_reactor
 from scrapy_pushback.core.services import Core
 from scrapy_pushback.core.status import Pace
-from scrapy_pushback.features.streaming.outbox import PendingItem
+from scrapy_pushback.features.streaming.outbox import PacedStart, PendingItem
 from scrapy_pushback.features.streaming.runner import Runner
 
 # The event loop holds its tasks weakly, so they are kept alive here.
@@ -55,6 +55,7 @@ class Stream:
         self._crawler = AsyncCrawlerRunner(settings).create_crawler(spider)
         override(self._crawler.settings, "TWISTED_REACTOR_ENABLED", False)
         add_component(self._crawler.settings, "ADDONS", load_object("scrapy_pushback.Addon"), 100)
+        add_component(self._crawler.settings, "ADDONS", PacedStart, 101)
         self._arguments = arguments
         self._runner: Runner | None = None
         self._inbox: asyncio.Queue[PendingItem | None] = asyncio.Queue()
