@@ -51,12 +51,17 @@ _BROWSER_CODES = {
     Fault.BROKEN_OFF: "CONNECTION_|UNREACHABLE|EMPTY_RESPONSE|NET_RESET|NET_INTERRUPT|HTTP2_|"
     "INCOMPLETE_CHUNKED|LENGTH_MISMATCH",
 }
+# libcurl's numbers for a broken HTTP/2 or HTTP/3 stream, which curl_cffi calls an HTTPError.
+_CURL_STREAM_ERRORS = {16, 92, 95}
 _DEEPEST_CAUSE = 5
 
 
 def fault_of(exception: BaseException) -> Fault | None:
     """Return None for an exception that says nothing about the network."""
-    if type(exception).__module__.startswith("playwright."):
+    package = type(exception).__module__.partition(".")[0]
+    if package == "curl_cffi" and getattr(exception, "code", None) in _CURL_STREAM_ERRORS:
+        return Fault.BROKEN_OFF
+    if package == "playwright":
         message = str(exception).partition("\n")[0]
         if code := _BROWSER_CODE.search(message):
             found = (fault for fault, codes in _BROWSER_CODES.items() if re.search(codes, code[1]))

@@ -6,22 +6,34 @@ or when its callback's output has been dealt with, and none can change what happ
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Callable
+import traceback
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from scrapy import Request
 from scrapy.core.scheduler import Scheduler
 from scrapy.crawler import Crawler
+from scrapy.downloadermiddlewares.retry import get_retry_request
+from scrapy.http import Response
 from scrapy.pipelines.files import FSFilesStore
 from scrapy.pipelines.media import MediaPipeline
+from scrapy.utils.defer import deferred_from_coro
+from twisted.internet.defer import Deferred
+from twisted.python.failure import Failure
 
 from scrapy_pushback.adapter.engine import engine_of
 
+Send = Callable[[Request], Awaitable[Response | Request]]
+Middlewares = Callable[[Send, Request], Awaitable[Response | Request]]
+
 _item_source: ContextVar[object] = ContextVar("item_source", default=None)
+_file_request: ContextVar[Request | None] = ContextVar("file_request", default=None)
 
 
 class RequestObserver(Protocol):
@@ -32,11 +44,6 @@ class RequestObserver(Protocol):
 
     def dequeued(self, request: Request) -> None: ...
 
-    def fetching(self, request: Request) -> None: ...
-
-    def fetched(self, result: Any, request: Request) -> Any:
-        """Pass on the downloader's Response, Request or Failure, or another in its place."""
-
     def ended(self, request: Request) -> None:
         """The engine is done with it, and with all that its callback or errback returned."""
 
@@ -46,7 +53,7 @@ class RequestObserver(Protocol):
 
 def observe_requests(crawler: Crawler, observer: RequestObserver) -> None:
     engine = engine_of(crawler)
-    slot, scheduler, fetch = engine._slot, engine._slot.scheduler, engine.downloader.fetch
+    slot, scheduler = engine._slot, engine._slot.scheduler
     enqueue, dequeue, remove = (
         scheduler.enqueue_request,
         scheduler.next_request,
@@ -59,10 +66,6 @@ def observe_requests(crawler: Crawler, observer: RequestObserver) -> None:
         if request is not None:
             observer.dequeued(request)
         return request
-
-    def observed_fetch(request: Request, *spider: Any) -> Any:
-        observer.fetching(request)
-        return fetch(request, *spider).addBoth(observer.fetched, request)
 
     def remove_request(request: Request) -> None:
         try:
@@ -77,8 +80,34 @@ def observe_requests(crawler: Crawler, observer: RequestObserver) -> None:
     scheduler.enqueue_request = lambda request: observer.enqueue(request, enqueue)
     scheduler.next_request = next_request
     scheduler.close = close_scheduler
-    engine.downloader.fetch = observed_fetch
     slot.remove_request = remove_request
+
+
+def wrap_middlewares(
+    crawler: Crawler, wrapper: Callable[[Middlewares, Send, Request], Awaitable[Response | Request]]
+) -> None:
+    """Put `wrapper` around the downloader's middlewares. `Send` is what comes after the last."""
+    manager = engine_of(crawler).downloader.middleware
+    manager.download_async = partial(wrapper, manager.download_async)
+
+
+def watch_retries_run_out(crawler: Crawler, ran_out: Callable[[Request], None]) -> None:
+    """Call back with each request for which `get_retry_request` returns None.
+
+    Its logger and its stats' prefix are the caller's choice, so all that it always does is to
+    count a "max_reached". The request is then read from its frame.
+    """
+    stats: Any = crawler.stats
+    count = stats.inc_value
+
+    def inc_value(key: str, *arguments: Any, **options: Any) -> Any:
+        if str(key).endswith("/max_reached"):
+            for frame, _ in traceback.walk_stack(inspect.currentframe()):
+                if frame.f_code is get_retry_request.__code__:
+                    ran_out(frame.f_locals["request"])
+        return count(key, *arguments, **options)
+
+    stats.inc_value = inc_value
 
 
 def queued_requests(crawler: Crawler) -> int | None:
@@ -97,11 +126,18 @@ def revise_close_reason(crawler: Crawler, revise: Callable[[str], str]) -> None:
     engine.close_spider_async = lambda *, reason="cancelled": close(reason=revise(reason))
 
 
-def watch_files(crawler: Crawler, failed: Callable[[Request, Exception, object], None]) -> bool:
-    """Report each file that an item goes without, with the item's Response or Failure.
+class FileObserver(Protocol):
+    """`source` is the Response or the Failure that the file's item came from."""
 
-    Return whether the crawl has a media pipeline.
-    """
+    def failed(self, request: Request, source: object) -> None:
+        """An item goes without a file, for whatever reason."""
+
+    def not_stored(self, request: Request, error: BaseException, source: object) -> None:
+        """A file was downloaded, but could not be written or uploaded."""
+
+
+def watch_files(crawler: Crawler, observer: FileObserver) -> bool:
+    """Return whether the crawl has a media pipeline."""
     pipelines, scraper = _media_pipelines(crawler), engine_of(crawler).scraper
     if not pipelines:
         return False
@@ -114,10 +150,11 @@ def watch_files(crawler: Crawler, failed: Callable[[Request, Exception, object],
 
     def watched(get_file: Any) -> Any:
         async def process_request(request: Request, *arguments: Any) -> Any:
+            _file_request.set(request)
             try:
                 return await get_file(request, *arguments)
-            except Exception as error:
-                failed(request, error, _item_source.get())
+            except Exception:
+                observer.failed(request, _item_source.get())
                 raise
 
         return process_request
@@ -125,7 +162,31 @@ def watch_files(crawler: Crawler, failed: Callable[[Request, Exception, object],
     scraper.start_itemproc_async = start_itemproc_async
     for pipeline in pipelines:
         pipeline._process_request = watched(pipeline._process_request)
+        if hasattr(store := getattr(pipeline, "store", None), "persist_file"):
+            _watch_store(store, observer)
     return True
+
+
+def _watch_store(store: Any, observer: FileObserver) -> None:
+    """Older Scrapy does not wait for an upload, so its failure shows only here."""
+    persist = store.persist_file
+
+    def persist_file(*arguments: Any, **options: Any) -> Any:
+        request, source = _file_request.get(), _item_source.get()
+
+        def report(failure: Failure) -> Failure:
+            if request and failure.value:
+                observer.not_stored(request, failure.value, source)
+            return failure
+
+        try:
+            upload = deferred_from_coro(persist(*arguments, **options))
+        except Exception:
+            report(Failure())  # type: ignore[no-untyped-call]
+            raise
+        return upload.addErrback(report) if isinstance(upload, Deferred) else upload
+
+    store.persist_file = persist_file
 
 
 def write_files_atomically(crawler: Crawler) -> None:

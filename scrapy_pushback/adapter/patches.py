@@ -15,7 +15,6 @@ from scrapy.downloadermiddlewares.httpcompression import HttpCompressionMiddlewa
 from scrapy.extensions.feedexport import FeedExporter
 from scrapy.extensions.spiderstate import SpiderState
 from scrapy.extensions.throttle import AutoThrottle
-from twisted.python.failure import Failure
 
 from scrapy_pushback.adapter.engine import engine_of, has_own_downloader_method
 
@@ -30,26 +29,6 @@ def set_backout(crawler: Crawler, needs_backout: Callable[[], bool]) -> None:
         downloader.needs_backout = lambda: users() or needs_backout()
     else:
         downloader.needs_backout = needs_backout
-
-
-def watch_fetches(
-    crawler: Crawler, callback: Callable[[Request, BaseException | None], None]
-) -> None:
-    """Call back with each request that leaves the middlewares, and its error if it has one.
-
-    No middleware can see this, because any other may cut the chain short with a new request.
-    """
-    downloader = engine_of(crawler).downloader
-    fetch = downloader.fetch
-
-    def finished(result: T, request: Request) -> T:
-        callback(request, result.value if isinstance(result, Failure) else None)
-        return result
-
-    def watched_fetch(request: Request, *spider: Any) -> Any:
-        return fetch(request, *spider).addBoth(finished, request)
-
-    downloader.fetch = watched_fetch
 
 
 class SlotOpener:

@@ -10,7 +10,13 @@ from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.adapter.faults import Fault, fault_of
 from scrapy_pushback.core.request_state import FetchState
-from scrapy_pushback.protocol.verdict import TELLING_HEADERS, Answer, Verdict, judge
+from scrapy_pushback.protocol.verdict import (
+    SCRIPT_REDIRECT,
+    TELLING_HEADERS,
+    Answer,
+    Verdict,
+    judge,
+)
 from scrapy_pushback.protocol.waits import Headers
 
 UNRELATED = Answer(Verdict.UNRELATED, "other")
@@ -34,13 +40,15 @@ def is_robots_file(request: Request) -> bool:
 def answer_in(
     request: Request, response: Response, block_codes: Container[int], now: float
 ) -> Answer:
-    headers = {} if _TELLING.isdisjoint(response.headers) else _decoded(response)
+    is_plain = response.status != SCRIPT_REDIRECT and _TELLING.isdisjoint(response.headers)
+    headers = {} if is_plain else _decoded(response)
     answer = judge(response.status, headers, block_codes, now)
     if response.status in {401, 407} and request.meta.get("proxy"):
         answer = _whose_challenge(request, response, answer)
-    if not is_robots_file(request):
+    if answer.verdict is Verdict.HEALTHY or not is_robots_file(request):
         return answer
-    if response.status == 429 or response.status >= 500:
+    # A site that challenges every request is up, and no wait would get us its robots.txt.
+    if (response.status == 429 or response.status >= 500) and answer.cause != "challenge":
         return answer._replace(verdict=Verdict.SLOW_DOWN)
     return answer._replace(verdict=Verdict.ERROR) if answer.verdict is Verdict.BLOCKED else answer
 

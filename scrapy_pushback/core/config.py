@@ -34,6 +34,7 @@ DEFAULTS: dict[str, Any] = {
     "PUSHBACK_CONTROL_REQUESTS": True,
     "PUSHBACK_LIMITS": {},
     "PUSHBACK_QUOTA_HEADERS": True,
+    "PUSHBACK_REQUIRE_ROBOTS": True,
     "PUSHBACK_STATE": None,
     "PUSHBACK_MAX_LOST": None,
     "PUSHBACK_RETRY_LOST": False,
@@ -65,6 +66,9 @@ class Config:
     block_codes: frozenset[int]
     retry: RetryConfig
     controls: bool
+    requires_robots: bool
+    has_target: bool
+    """Whether the project asked for AutoThrottle's target concurrency, or left it to its cap."""
     slots_are_addresses: bool
     lying_hosts: frozenset[str] | None
     """The hosts whose quota headers are ignored, or None if all hosts' are."""
@@ -78,12 +82,13 @@ class Config:
         jitter = f" (+0 to {limits.jitter:.0%})" if limits.delay and limits.jitter else ""
         slots = f"; {len(self.slot_limits)} DOWNLOAD_SLOTS differ" if self.slot_limits else ""
         start = f"at {max(limits.delay, min(limits.start_delay, limits.max_delay)):g} s"
+        why = "" if self.has_target else " (your concurrency, since AutoThrottle is off)"
         return (
             f"each host's delay is at least {limits.delay:g} s{jitter}, starts "
             f"{start if limits.start_delay else 'from the latency of its first page'} "
             f"and adapts up to "
             f"{max(limits.delay, limits.max_delay):g} s; target concurrency "
-            f"{limits.target_concurrency:g}, at most {limits.concurrency} a host{slots}"
+            f"{limits.target_concurrency:g}{why}, at most {limits.concurrency} a host{slots}"
         )
 
 
@@ -96,9 +101,18 @@ def read_config(settings: BaseSettings, spider: object = None) -> Config:
         "RETRY_PRIORITY_ADJUST",
         "PUSHBACK_MAX_BLOCKED_RETRIES",
     )
+    slot_limits = _read_slots(settings, limits)
+    has_target = read_flag(settings, "AUTOTHROTTLE_ENABLED") or is_chosen(
+        settings, "AUTOTHROTTLE_TARGET_CONCURRENCY"
+    )
+    if not has_target:
+        limits = _at_full_concurrency(limits)
+        slot_limits = {name: _at_full_concurrency(each) for name, each in slot_limits.items()}
     return Config(
         limits=limits,
-        slot_limits=_read_slots(settings, limits),
+        slot_limits=slot_limits,
+        has_target=has_target,
+        requires_robots=read_flag(settings, "PUSHBACK_REQUIRE_ROBOTS"),
         total_concurrency=read_count(settings, "CONCURRENT_REQUESTS"),
         block_codes=_read_codes(settings, "PUSHBACK_BLOCK_CODES", lowest=201),
         retry=RetryConfig(
@@ -173,6 +187,11 @@ def _read_limits(settings: BaseSettings, spider: object) -> Limits:
         give_up_after=read_number(settings, "PUSHBACK_GIVE_UP_AFTER", positive=True),
         give_up_is_set=is_chosen(settings, "PUSHBACK_GIVE_UP_AFTER"),
     )
+
+
+def _at_full_concurrency(limits: Limits) -> Limits:
+    """A project that never used AutoThrottle kept this many requests open, so it still does."""
+    return replace(limits, target_concurrency=float(limits.concurrency))
 
 
 def _read_jitter(settings: BaseSettings) -> float:

@@ -21,7 +21,7 @@ from scrapy_pushback.core.hooks import Hooks
 from scrapy_pushback.core.overrides import undo_overrides
 from scrapy_pushback.core.recording import Decisions
 from scrapy_pushback.core.request_state import FetchState
-from scrapy_pushback.core.retries.refusals import note_response
+from scrapy_pushback.core.retries.refusals import is_refused, note_response
 from scrapy_pushback.core.scopes.ownership import Ownership
 from scrapy_pushback.core.scopes.spending import Spending
 from scrapy_pushback.core.tally import Tally
@@ -92,11 +92,20 @@ class Downloads:
             self._gate.release(download)
             self._gate.review_route(download.route)
 
+    def refusal_of(self, request: Request) -> Response | None:
+        """Return the response to a request that is still in the middlewares, if it is a refusal."""
+        download = self._admitted.get(request)
+        response = download.response if download else None
+        return response if response is not None and is_refused(response) else None
+
+    def was_admitted(self, request: Request) -> bool:
+        return request in self._admitted
+
     def free_idle_permits(self) -> None:
         """Take back the permits of requests that a middleware beyond the gate is holding up.
 
         That middleware may itself be waiting for a download, such as a token's, which would
-        wait for the permit in turn. `LateGateMiddleware` gets such a request a new permit.
+        wait for the permit in turn. `LateGate` gets such a request a new permit.
         """
         if self._gate.waiting.requests:
             idle = [d for d in self._gate.open_downloads if not d.is_on_wire]
@@ -174,9 +183,6 @@ class Downloads:
             self._decisions.count(f"answers/{first.verdict.value}", -1)
             download.overruled, download.response, download.is_settled = first, response, False
             note_response(request, response, answer, self.settle(download, answer), download)
-            # An HTTP cache has stored the response as it was at first, so the retry must pass it.
-            undo_overrides(request)
-            request.meta["dont_cache"] = True
 
     def judge(self, request: Request, response: Response) -> Answer:
         return answer_in(request, response, self._block_codes, clock.now())

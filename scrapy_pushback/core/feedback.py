@@ -46,8 +46,8 @@ class Feedback:
                 download.redirected_at = dict(fetch.pending_hops).get(download.route.scope)
             download.failed_at, download.repeats = retries.failed_at, retries.repeats
             download.is_control = ControlState(request).is_control
-        download.adapts = request.meta.get("autothrottle_dont_adjust_delay") is not True
-        if not download.adapts and str(request.meta.get("download_slot")).startswith(_ZYTE_SLOT):
+        download.is_timed = request.meta.get("autothrottle_dont_adjust_delay") is not True
+        if not download.is_timed and str(request.meta.get("download_slot")).startswith(_ZYTE_SLOT):
             self._scopes[download.route.scope].skip_start_delay()
 
     def must_wait(self, download: Download) -> bool:

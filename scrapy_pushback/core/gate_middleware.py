@@ -21,7 +21,8 @@ from scrapy_pushback.core.answers import answer_for, is_robots_file
 from scrapy_pushback.core.delays import held_back_until
 from scrapy_pushback.core.download import Download
 from scrapy_pushback.core.hooks import StartOver
-from scrapy_pushback.core.overrides import past_the_dupefilter
+from scrapy_pushback.core.http_cache import drop_validators
+from scrapy_pushback.core.overrides import past_the_dupefilter, undo_overrides
 from scrapy_pushback.core.parking import Closing
 from scrapy_pushback.core.request_state import FetchState
 from scrapy_pushback.core.retries.refusals import note_exception, note_response
@@ -48,6 +49,7 @@ class PushbackMiddleware:
         self._is_blocked = IsBlocked(crawler, core.decisions)
         self._block_redirects = core.accounting.block_redirects
         self._outages = core.accounting.outages
+        self._cache = core.cache
         if core.config.slots_are_addresses:
             core.hooks.before_gate.append(partial(look_up_address, core.router))
         patches.silence_autothrottle(crawler)
@@ -59,6 +61,7 @@ class PushbackMiddleware:
         return cls(crawler)
 
     async def process_request(self, request: Request) -> Request | None:
+        undo_overrides(request)  # The cache is behind us, and may store what it did not look up.
         route = self._router.route(request)
         try:
             # Our own queue has kept it until now, but the request may not have come from there.
@@ -93,12 +96,14 @@ class PushbackMiddleware:
         self._downloads.undo_preparation(download)
         answer = await self._ask_spider(request, response, answer)
         reaction = self._downloads.settle(download, answer)
+        self._cache.answered(request, response, answer, is_refusal=reaction.is_refusal)
         note_response(request, response, answer, reaction, download)
         return response
 
     async def process_exception(
         self, request: Request, exception: Exception
     ) -> Request | Response | None:
+        drop_validators(request)
         response = self._settle_failure(request, exception)
         return response or await self._outages.wait_out(request, exception)
 
@@ -127,8 +132,9 @@ class PushbackMiddleware:
             note_response(request, response, answer, Reaction())
 
     async def _ask_spider(self, request: Request, response: Response, answer: Answer) -> Answer:
-        is_certain = answer.verdict in {Verdict.BLOCKED, Verdict.PROXY_FAULT}
-        if is_certain or not self._is_blocked.find() or is_robots_file(request):
+        # A 304 has no page in it to judge, and a proxy's answer is not the site's.
+        has_no_page = response.status == 304 or answer.verdict is Verdict.PROXY_FAULT
+        if has_no_page or not self._is_blocked.find() or is_robots_file(request):
             return answer
         return await self._is_blocked(request, response, answer, self._block_redirects.judge)
 

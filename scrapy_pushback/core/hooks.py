@@ -62,8 +62,8 @@ class CacheTraits:
 
     answers_everything: bool = False
     """No request reaches the network, so none has to wait for its host."""
-    forgets_blocked_redirects: bool = False
-    """A redirect that led to a block page is not served again, so a retry may use the cache."""
+    knows_retries: bool = False
+    """A retry is never given the copy that an earlier attempt got, so it may use the cache."""
 
 
 @dataclass

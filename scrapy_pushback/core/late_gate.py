@@ -1,38 +1,55 @@
-"""Give a new permit to a request that lost its own in a middleware beyond the gate."""
+"""Check a request again just before the wire, if middlewares beyond the gate took their time.
+
+Such a middleware may hold several requests, as while it renews a token, and let them go together.
+"""
 
 from __future__ import annotations
 
 from scrapy import Request
-from scrapy.crawler import Crawler
 
+from scrapy_pushback.core import clock
+from scrapy_pushback.core.download import Download
 from scrapy_pushback.core.parking import Closing
 from scrapy_pushback.core.services import Core
 
 
-class LateGateMiddleware:
-    """Goes last if the user has middlewares beyond the gate. See `Downloads.free_idle_permits`."""
-
-    def __init__(self, crawler: Crawler) -> None:
-        core = Core.of(crawler)
+class LateGate:
+    def __init__(self, core: Core) -> None:
         self._downloads = core.downloads
         self._gate = core.gate
+        self._scopes = core.scopes
         self._parking = core.parking
+        self._left_at: dict[str, float] = {}
+        """When each scope's latest request passed this point."""
+        core.hooks.forgotten.append(lambda name: self._left_at.pop(name, None))
 
-    @classmethod
-    def from_crawler(cls, crawler: Crawler) -> LateGateMiddleware:
-        return cls(crawler)
-
-    async def process_request(self, request: Request) -> Request | None:
+    async def wait(self, request: Request) -> Request | None:
+        """Send a request through the gate again if need be. On closing, return it to be saved."""
         download = self._downloads.get(request)
-        if download and not download.is_open:
-            download.is_on_wire = True  # No middleware is left that could hold its permit up.
+        if download is None:
+            return None
+        download.is_on_wire = True  # No middleware is left that could hold its permit up.
+        if not download.is_open or self._is_too_soon(download, clock.now()):
+            self._gate.release(download)
+            self._gate.review_route(download.route)
             try:
                 await self._gate.acquire(download)
             except Closing:
                 self._downloads.undo_preparation(download)
                 return self._parking.send_back(request)
+        self._left_at[download.route.scope] = self._left_at[download.route.host] = clock.now()
         return None
 
-    def process_exception(self, request: Request, exception: Exception) -> None:
-        if download := self._downloads.get(request):
-            download.is_on_wire = False
+    def _is_too_soon(self, download: Download, now: float) -> bool:
+        route, scopes = download.route, self._scopes
+        floors = (
+            (route.scope, download.pace.limits.delay),
+            (route.host, download.host.robots_delay),
+        )
+        if any(now < self._left_at.get(name, 0.0) + floor for name, floor in floors):
+            return True
+        if any(now < scopes[name].held_until for name in route.names):
+            return True
+        self._gate.left_at(download, now)
+        budgets = (scopes.budgets[name] for name in download.budgets if name in scopes.budgets)
+        return any(used > most for budget in budgets for used, most, _ in budget.usage(now))

@@ -5,13 +5,15 @@ from __future__ import annotations
 import logging
 from itertools import islice
 
-from scrapy import Request, signals
+from scrapy import signals
 from scrapy.utils.asyncio import create_looping_call
 
-from scrapy_pushback.adapter import engine, patches
+from scrapy_pushback.adapter import engine, observers, patches
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.notices import notices
 from scrapy_pushback.core.scopes.names import kind_of
 from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.trips import Trips
 from scrapy_pushback.core.watchdog import WATCH_INTERVAL, Watchdog
 from scrapy_pushback.pacing.pace import HostPace
 
@@ -44,27 +46,15 @@ class Lifecycle:
     def _spider_opened(self) -> None:
         core, say = self._core, self._core.decisions.say
         patches.set_backout(core.crawler, core.dispatch.needs_backout)
-        patches.watch_fetches(core.crawler, self._fetched)
+        observers.wrap_middlewares(core.crawler, Trips(core).run)
         for interval, timer in self._timers.items():
             timer.start(interval, now=False)
         obeyed = core.crawler.settings.getbool("ROBOTSTXT_OBEY")
         robots = "obeyed" if obeyed else "not read (ROBOTSTXT_OBEY is off)"
         say(logging.INFO, "Pace: %s; robots.txt is %s", core.config.describe(), robots)
-        if not core.dispatch.queues:
-            say(
-                logging.INFO,
-                "This crawl has its own SCHEDULER or SCHEDULER_PRIORITY_QUEUE. Every host's pace "
-                "still holds, but waiting requests use up CONCURRENT_REQUESTS, so one slow "
-                "host can stall the others.",
-            )
-
-    def _fetched(self, request: Request, error: BaseException | None) -> None:
-        """Free all that a request still holds. Every request ends here, however it ends."""
-        core = self._core
-        core.downloads.finish(request)
-        core.dispatch.unclaim(request)
-        for hook in core.hooks.finished:
-            hook(request, error)
+        has_our_queue = bool(core.dispatch.queues)
+        for line in notices(core.crawler.settings, core.config, has_our_queue=has_our_queue):
+            say(logging.INFO, "%s", line)
 
     def _forget_idle_scopes(self) -> None:
         self._core.scopes.forget_idle(clock.now(), self._core.dispatch.wanted_scopes)

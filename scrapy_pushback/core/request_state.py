@@ -38,20 +38,20 @@ class Field(Generic[T]):
     """One value, under the key by which it is stored. Deleting it restores the default."""
 
     def __init__(self, key: str, default: T) -> None:
-        self._key = key
+        self.key = key
         self._default = default
 
     def __get__(self, state: RequestState, owner: object = None) -> T:
-        value: T = state.meta.get(_META_KEY, _NEW_STATE).get(self._key, self._default)
+        value: T = state.meta.get(_META_KEY, _NEW_STATE).get(self.key, self._default)
         return value
 
     def __set__(self, state: RequestState, value: T) -> None:
-        state.meta[_META_KEY] = {**state.meta.get(_META_KEY, _NEW_STATE), self._key: value}
+        state.meta[_META_KEY] = {**state.meta.get(_META_KEY, _NEW_STATE), self.key: value}
 
     def __delete__(self, state: RequestState) -> None:
         stored = state.meta.get(_META_KEY, _NEW_STATE)
-        if self._key in stored:
-            state.meta[_META_KEY] = {key: stored[key] for key in stored if key != self._key}
+        if self.key in stored:
+            state.meta[_META_KEY] = {key: stored[key] for key in stored if key != self.key}
 
 
 class FetchState(RequestState):
@@ -70,7 +70,9 @@ class FetchState(RequestState):
     ended = Field[tuple[str, int] | None]("ended", None)
     """The URL and `retry_times` with which the request reached the spider."""
     is_robots = Field("is_robots", False)
-    """It is our own request for a robots.txt."""
+    """It is a robots.txt middleware's request for that file."""
+    page_url = Field("page_url", "")
+    """The URL that the spider asked for, if a middleware has a renderer on another host get it."""
 
 
 def has_state(request: Request) -> bool:
@@ -88,12 +90,34 @@ def begin_fetch(request: Request) -> None:
         del state.ended
 
 
-def end_fetch(request: Request) -> None:
-    """Drop all state that a later request, made from this one's meta, must not inherit."""
-    old = request.meta.get(_META_KEY, _NEW_STATE)
+def end_fetch(request: Request) -> dict[str, Any]:
+    """Drop all state that a request made from this one's meta must not inherit, and return it."""
+    old: dict[str, Any] = request.meta.get(_META_KEY, _NEW_STATE)
     kept = {key: old[key] for key in ("latency", "auto_slot") if key in old}
     ended = (request.url, request.meta.get("retry_times", 0))
     request.meta[_META_KEY] = {**_NEW_STATE, **kept, "ended": ended}
+    return old
+
+
+def resume_fetch(request: Request, state: dict[str, Any], *views: type[RequestState]) -> None:
+    """Give the spider's own retry what `end_fetch` took, of the fields that `views` declare."""
+    keys = {
+        field.key for view in views for field in vars(view).values() if isinstance(field, Field)
+    }
+    own = request.meta.get(_META_KEY, _NEW_STATE)
+    request.meta[_META_KEY] = own | {key: state[key] for key in keys & state.keys()}
+
+
+def is_counted_as_retry(request: Request) -> bool:
+    """Whether a request has the meta of one that has ended, and a higher `retry_times`."""
+    if "retry_times" not in request.meta or not (ended := FetchState(request).ended):
+        return False
+    return bool(request.meta["retry_times"] > ended[1])
+
+
+def has_meta_of(request: Request, other: Request) -> bool:
+    """Whether a request was made from another's meta, since that one's fetch ended."""
+    return request.meta.get(_META_KEY) is other.meta.get(_META_KEY)
 
 
 def copy_state(source: Request, target: Request) -> None:

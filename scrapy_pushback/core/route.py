@@ -13,6 +13,9 @@ from scrapy_pushback.core.config import scope_of_slot
 from scrapy_pushback.core.request_state import FetchState
 from scrapy_pushback.protocol.domains import canonical_host
 
+WEB_SCHEMES = ("https", "http")
+_USUAL_PORTS = {"https": 443, "ftp": 21}
+
 
 class Route(NamedTuple):
     scope: str
@@ -45,14 +48,14 @@ class Route(NamedTuple):
 
 
 UNPACED = Route("", "")
-"""The route of a request that troubles no web server, such as one for a local file."""
+"""The route of a request that troubles no server, such as one for a local file."""
 
 
 def port_of(request: Request) -> int:
     """Return 0 if the port is no number. The download will then fail, and say why."""
     url = urlparse_cached(request)
     try:
-        return url.port or (443 if url.scheme == "https" else 80)
+        return url.port or _USUAL_PORTS.get(url.scheme, 80)
     except ValueError:
         return 0
 
@@ -60,7 +63,7 @@ def port_of(request: Request) -> int:
 def route_of(request: Request) -> Route:
     """Return a request's host and slot. `Router.route` adds its other scopes."""
     url = urlparse_cached(request)
-    host = canonical_host(url.netloc) if url.scheme in {"http", "https"} else ""
+    host = "" if url.scheme == "file" else canonical_host(url.netloc)
     if not host:
         return UNPACED
     slot = request.meta.get("download_slot")

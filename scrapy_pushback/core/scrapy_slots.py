@@ -6,12 +6,12 @@ import math
 
 from scrapy import Request
 from scrapy.crawler import Crawler
-from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.adapter.patches import SlotOpener
 from scrapy_pushback.core.config import scope_of_slot
 from scrapy_pushback.core.download import Download
 from scrapy_pushback.core.gate import Gate
+from scrapy_pushback.core.route import UNPACED, route_of
 from scrapy_pushback.core.scopes.registry import Scopes
 
 
@@ -24,8 +24,7 @@ class ScrapySlots:
     def open(self, request: Request, download: Download | None) -> None:
         """Keep a request that has reached the downloader from waiting a second time."""
         if download is None:
-            # FTP and S3 requests are not paced here but do reach servers, so they keep the delay.
-            if urlparse_cached(request).scheme in {"data", "file"}:
+            if route_of(request) == UNPACED:
                 self._opener.open(request)
         # If a middleware beyond the gate has chosen another slot, Scrapy keeps that one's limits.
         elif request.meta["download_slot"] == download.slot and (new := self._opener.open(request)):

@@ -14,6 +14,7 @@ from scrapy_pushback.core.downloads import Downloads
 from scrapy_pushback.core.feedback import Feedback
 from scrapy_pushback.core.gate import Gate
 from scrapy_pushback.core.hooks import Hooks
+from scrapy_pushback.core.http_cache import HttpCache
 from scrapy_pushback.core.parking import Parking
 from scrapy_pushback.core.queueing.dispatch import Dispatch
 from scrapy_pushback.core.recording import Decisions
@@ -57,6 +58,7 @@ class Core:
             config, gate, feedback, ownership, spending, decisions, hooks, tally
         )
         self.retrier = Retrier(crawler, config, scopes, self.downloads, decisions, hooks)
+        self.cache = HttpCache(crawler, self.retrier.policy, hooks)
         self.status = PaceStatus(scopes, router, gate, self.dispatch, concurrency)
         self.steering = Steering(scopes, router, gate, decisions)
         self.accounting = Accounting(

@@ -105,12 +105,16 @@ class IsBlocked(SpiderHook):
             result = True
         except Exception as error:
             wanted_text = isinstance(error, (AttributeError, NotSupported))
-            if isinstance(readable, TextResponse) or not wanted_text:
+            # A hook that is written for pages need not cope with a block that is known already.
+            is_excused = answer.verdict is Verdict.BLOCKED
+            if not is_excused and (isinstance(readable, TextResponse) or not wanted_text):
                 self.report_failure()
             return None
         if isinstance(result, SlowDown):
             wait = max(_wait_in(result) or 0.0, answer.retry_after or 0.0) or None
             return answer._replace(verdict=Verdict.SLOW_DOWN, cause="slow_down", retry_after=wait)
+        if answer.verdict is Verdict.BLOCKED:
+            return answer
         return answer.blocked("is_blocked") if result else None
 
     def _readable(self, request: Request, response: Response) -> Response | None:

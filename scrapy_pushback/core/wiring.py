@@ -7,6 +7,7 @@ from scrapy.downloadermiddlewares.retry import RetryMiddleware
 from scrapy.downloadermiddlewares.robotstxt import RobotsTxtMiddleware
 from scrapy.pqueues import DownloaderAwarePriorityQueue
 from scrapy.settings import BaseSettings
+from scrapy.spidermiddlewares.httperror import HttpErrorMiddleware
 from scrapy.utils.misc import load_object
 
 from scrapy_pushback.adapter.components import (
@@ -17,17 +18,21 @@ from scrapy_pushback.adapter.components import (
     remove_component,
 )
 from scrapy_pushback.core.gate_middleware import PushbackMiddleware
-from scrapy_pushback.core.late_gate import LateGateMiddleware
 from scrapy_pushback.core.queueing.priority_queue import DueHostQueue
+from scrapy_pushback.core.retries.blocked_middleware import BlockedMiddleware
 from scrapy_pushback.core.retries.cooperative_retry import CooperativeRetryMiddleware
 from scrapy_pushback.core.retries.recovery_middleware import RecoveryMiddleware
 from scrapy_pushback.core.robots_txt.robots_middleware import RobotsMiddleware
+
+_SPIDER_MIDDLEWARES = "SPIDER_MIDDLEWARES"
 
 
 def complete_settings(settings: BaseSettings) -> None:
     _add_gate(settings)
     _replace_robots(settings)
     _add_recovery(settings)
+    http_errors = position(settings, _SPIDER_MIDDLEWARES, HttpErrorMiddleware)
+    add_component(settings, _SPIDER_MIDDLEWARES, BlockedMiddleware, (http_errors or 50) - 0.5)
     if load_object(settings["SCHEDULER_PRIORITY_QUEUE"]) is DownloaderAwarePriorityQueue:
         override(settings, "SCHEDULER_PRIORITY_QUEUE", DueHostQueue)
 
@@ -47,9 +52,6 @@ def _add_gate(settings: BaseSettings) -> None:
             f"{MIDDLEWARES} has scrapy_pushback.PushbackMiddleware at {gate}, but it must "
             f"come after the HTTP cache ({cache}) to see every answer. Set it to {suggested}."
         )
-    last = max(place for place in settings.getdict(MIDDLEWARES).values() if place is not None)
-    if last > gate:
-        add_component(settings, MIDDLEWARES, LateGateMiddleware, last + 1)
 
 
 def _replace_robots(settings: BaseSettings) -> None:

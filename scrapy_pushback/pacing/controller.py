@@ -202,7 +202,7 @@ class Controller:
         elif is_fresh:
             self._speed_up(attempt, now)
         self._count_accepted(attempt)
-        if self.limits.rate_only:
+        if self.limits.rate_only or not attempt.is_timed:
             return
         self.latency.follow(attempt, self.limits, self.concurrency, may_fall=is_fresh)
         if attempt.in_flight and not attempt.hops and attempt.failed_at is None:

@@ -237,7 +237,7 @@ class HostPace:
 
     def obey(self, attempt: Attempt, answer: Answer, now: float) -> Step | None:
         """Follow the wait or the quotas that an answer declares."""
-        if answer.retry_after and answer.verdict not in {Verdict.HEALTHY, Verdict.PROXY_FAULT}:
+        if answer.retry_after and answer.verdict in FAILURES:
             if self._waits_alone(attempt, answer):
                 return None
             self.quotas = None
@@ -252,17 +252,23 @@ class HostPace:
 
     def _waits_alone(self, attempt: Attempt, answer: Answer) -> bool:
         """Whether a named wait is one page's. Some caches put one on every error that they make."""
-        attribution = self.controller.attribution
-        if attribution.is_limiters(answer) or attempt.is_control or self.controller.episode:
+        attribution, episode = self.controller.attribution, self.controller.episode
+        if attribution.is_limiters(answer):
+            return False
+        if not answer.is_client_wide:
+            return episode is None or episode.signature != answer.cause
+        if attempt.is_control or episode:
             return False
         is_the_page = answer.cause == attribution.bad_pages or attribution.repeats(attempt) > 0
-        return answer.is_dead_link or (is_the_page and attempt.adapts)
+        return is_the_page and attempt.adapts
 
     def answered(self, attempt: Attempt, answer: Answer, now: float) -> Reaction:
         """Learn from the final verdict on an attempt."""
         controller, verdict = self.controller, answer.verdict
         if attempt.is_excused and verdict is not Verdict.HEALTHY:
             return Reaction()
+        if answer.retry_after and not answer.is_client_wide and self._waits_alone(attempt, answer):
+            answer = answer._replace(retry_after=None)  # The wait says nothing about the host.
         if attempt.adapts and not attempt.is_robots:
             reaction = controller.answered(attempt, answer, now)
         else:
@@ -289,7 +295,7 @@ class HostPace:
 
     def _answered_while_new(self, attempt: Attempt, answer: Answer) -> None:
         self.is_new = attempt.is_robots
-        if not attempt.adapts or self.limits.rate_only:
+        if not attempt.is_timed or self.limits.rate_only:
             return
         latency = self.controller.latency
         if attempt.is_robots and answer.verdict is Verdict.HEALTHY:

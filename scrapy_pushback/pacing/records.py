@@ -62,6 +62,8 @@ class Attempt:
     """It asks for robots.txt, which has a backoff of its own and is no page."""
     adapts: bool = True
     """False if the answer must not change the delay. A failure still counts toward giving up."""
+    is_timed: bool = True
+    """False if its latency is not the host's, as when an API fetches the page for us."""
     is_excused: bool = False
     """Its failure was another scope's business, so this pace takes no notice of it."""
 

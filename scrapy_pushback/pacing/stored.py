@@ -181,6 +181,7 @@ ATTEMPT = record(
     _attributes(
         **dict.fromkeys(("in_flight", "hops", "repeats"), COUNT),
         **dict.fromkeys(("at_limit", "is_control", "is_robots", "adapts", "is_excused"), FLAG),
+        is_timed=FLAG,
         sent=TIME,
         latency=NUMBER,
         failed_at=optional(TIME),

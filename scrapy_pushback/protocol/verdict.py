@@ -7,13 +7,24 @@ from collections.abc import Container
 from enum import Enum
 from typing import NamedTuple
 
-from scrapy_pushback.protocol.quota_headers import QUOTA_HEADERS, Quota, declared_quotas
+from scrapy_pushback.protocol.quota_headers import (
+    QUOTA_HEADERS,
+    SHORT_WINDOW,
+    Quota,
+    declared_quotas,
+)
 from scrapy_pushback.protocol.waits import Headers, retry_after
 
 _RATE_CODES = frozenset({420, 429})
 # Some limiters answer 418, 509, 529 or 999. Any other status can be found out as one, too.
 SLOW_DOWN_CODES = _RATE_CODES | {418, 502, 503, 504, 509, 520, 521, 522, 523, 524, 529, 999}
 _DEAD_LINK_CODES = frozenset({404, 410})
+# A wait that comes with one of these is meant for all of a client's requests.
+_CLIENT_WIDE_CODES = _RATE_CODES | {403, 418, 503, 509, 529, 999}
+# Seconds by which two headers that name one moment may differ, since each is rounded.
+_ROUNDING = 2.0
+SCRIPT_REDIRECT = 307
+"""Sucuri's challenge has this status and no Location, as its script does the redirecting."""
 _CHALLENGE_HEADERS = {
     "cf-mitigated": {"challenge"},
     "x-amzn-waf-action": {"challenge", "captcha"},
@@ -24,7 +35,7 @@ TELLING_HEADERS = frozenset({"retry-after", *_CHALLENGE_HEADERS, *QUOTA_HEADERS}
 _WORDS = {
     "challenge": "a challenge page",
     "is_blocked": "a block page",
-    "slow_down": 'a "slow down" that the spider recognised',
+    "slow_down": 'a "slow down" in the place of a page',
     "timeout": "a time-out",
     "connection": "a failed connection",
     "dns": "a name that does not resolve",
@@ -72,6 +83,11 @@ class Answer(NamedTuple):
         )
 
     @property
+    def is_client_wide(self) -> bool:
+        """Whether a wait that it names is for every request. Cloudflare's on a 502 is for one."""
+        return self.names_the_rate or self.cause == "challenge" or self.status in _CLIENT_WIDE_CODES
+
+    @property
     def is_about_load(self) -> bool:
         """Whether it speaks of the host's load, and not of who is asking."""
         return self.status in SLOW_DOWN_CODES or self.retry_after is not None
@@ -103,11 +119,15 @@ def judge(status: int, headers: Headers, block_codes: Container[int], now: float
     cause = sys.intern(f"http_{status}")  # Every pace keeps the causes that it has met.
     if status == 407:
         return Answer(Verdict.PROXY_FAULT, cause, status)
-    wait = retry_after(headers, now)
     quotas = declared_quotas(headers, now, refused=status == 429)
+    wait = retry_after(headers, now)
+    if wait and _only_repeats_a_reset(status, wait, quotas):
+        wait = None
 
-    if _is_challenge(headers):
+    if _is_challenge(status, headers):
         verdict, cause = Verdict.BLOCKED, "challenge"
+    elif wait and "x-database-lag" in headers:  # MediaWiki refuses like this, with a 200.
+        verdict, cause = Verdict.SLOW_DOWN, "slow_down"
     elif (wait and status >= 400 and status not in _DEAD_LINK_CODES) or (
         status in {403, 429} and _any_spent(quotas)
     ):
@@ -129,7 +149,17 @@ def _any_spent(quotas: tuple[Quota, ...]) -> bool:
     return any(quota.requests < 1 and not quota.is_policy for quota in quotas)
 
 
-def _is_challenge(headers: Headers) -> bool:
+def _only_repeats_a_reset(status: int, wait: float, quotas: tuple[Quota, ...]) -> bool:
+    """Flask-Limiter puts its quota's reset in Retry-After on every answer, whatever is left."""
+    # An overloaded server's short wait may equal a reset by chance, and costs little to keep.
+    if status in _RATE_CODES or (status == 503 and wait <= SHORT_WINDOW) or _any_spent(quotas):
+        return False
+    return any(abs(quota.seconds - wait) <= _ROUNDING for quota in quotas if not quota.is_policy)
+
+
+def _is_challenge(status: int, headers: Headers) -> bool:
+    if status == SCRIPT_REDIRECT and "location" not in headers:
+        return True
     return any(
         value.strip().lower() in telltales
         for name, telltales in _CHALLENGE_HEADERS.items()

@@ -98,7 +98,7 @@ class Asking(Recorder):
         (Recorder, {"handle_httpstatus_list": [403, 429]}, {}),
         (Recorder, {"handle_httpstatus_all": True}, {}),
         (Recorder, {}, {"HTTPERROR_ALLOWED_CODES": [403, 429]}),
-        (Recorder, {}, {"HTTPERROR_ALLOW_ALL": True}),
+        (Asking, {}, {"HTTPERROR_ALLOW_ALL": True}),
     ],
 )
 async def test_a_status_that_was_asked_for_is_delivered(

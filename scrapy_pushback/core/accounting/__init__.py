@@ -39,7 +39,7 @@ class Accounting:
         self.block_redirects = BlockRedirects(crawler, hooks, retrier)
         targets = SharedTargets(hooks, parking, dispatch, self.block_redirects.is_block_page)
         self.ledger = Ledger(
-            crawler, config, hooks, self.losses, self.outages, targets, self.block_redirects
+            crawler, retrier.policy, hooks, self.losses, self.outages, targets, self.block_redirects
         )
         self._files = FailedFiles(self.ledger)
         crawler.signals.connect(self._spider_opened, signals.spider_opened)
@@ -47,5 +47,5 @@ class Accounting:
     def _spider_opened(self) -> None:
         self.ledger.open()
         observers.revise_close_reason(self._crawler, self.losses.finish_reason)
-        if observers.watch_files(self._crawler, self._files.failed):
+        if observers.watch_files(self._crawler, self._files):
             self.ledger.on_lost_download.append(self._files.download_lost)

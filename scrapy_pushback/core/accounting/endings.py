@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
 from enum import Enum
 from typing import NamedTuple
 
 from scrapy import Request
-from scrapy.crawler import Crawler
 from scrapy.exceptions import IgnoreRequest
+from scrapy.http import Response
 
 from scrapy_pushback.core.answers import answer_for
 from scrapy_pushback.core.redirects import is_file_that_cannot_redirect
-from scrapy_pushback.core.retries.policy import spider_asked_for
+from scrapy_pushback.core.retries.policy import RetryPolicy
+from scrapy_pushback.core.retries.refusals import refusal_in, why_refused
 from scrapy_pushback.exceptions import Blocked, HostUnavailable
-from scrapy_pushback.protocol.verdict import Answer, Verdict
+from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
 
 # These follow from the user's own wishes, such as DOWNLOAD_MAXSIZE, or from a URL like mailto:.
 # They go by name, because each Scrapy version and event loop has classes of its own.
@@ -57,16 +57,16 @@ class Loss(NamedTuple):
 REDIRECT_LOOP = Loss("redirect_loop", "its redirects never led to a page")
 
 
-def ending_of_response(
-    request: Request, status: int, retry_codes: Container[int], crawler: Crawler
-) -> Outcome | Loss:
+def ending_of_response(request: Request, response: Response, policy: RetryPolicy) -> Outcome | Loss:
     """Say whether the same request might have got a better answer."""
+    status = response.status
+    if failure := refusal_in(request, response):
+        return Loss(failure["cause"], why_refused(failure))
     if status < 300:
         return Outcome.DELIVERED
     if status in _REDIRECTS and is_file_that_cannot_redirect(request):
         return Loss(f"http_{status}", "the file is redirected, and MEDIA_ALLOW_REDIRECTS is off")
-    has_failed = status >= 500 or status in {408, 429} or status in retry_codes
-    if has_failed and not spider_asked_for(status, request, crawler):
+    if policy.is_loss(request, status):
         return Loss(f"http_{status}", f"HTTP {status}, and no retry is left")
     return Outcome.DELIVERED
 
@@ -90,7 +90,8 @@ def ending_of(
         return Outcome.UNFINISHED
     if any(cls.__name__ in _UNWANTED for cls in type(error).__mro__):
         return Outcome.IGNORED
-    answer = last_answer if last_answer and not last_answer.status else answer_for(request, error)
+    has_failed = last_answer and (not last_answer.status or last_answer.verdict in REFUSALS)
+    answer = last_answer if last_answer and has_failed else answer_for(request, error)
     if answer.verdict is Verdict.UNRELATED:
         # An exception's message may hold a URL with its credentials, so only its class is named.
         return Loss("error", f"its download raised {type(error).__name__}")

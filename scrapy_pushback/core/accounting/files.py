@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from scrapy import Request
+from twisted.python.failure import Failure
 
 from scrapy_pushback.core.accounting.endings import Loss
 from scrapy_pushback.core.accounting.ledger import Ledger
-
-_DEEPEST_CAUSE = 5
 
 
 class FailedFiles:
@@ -19,25 +18,20 @@ class FailedFiles:
     def download_lost(self, url: str, loss: Loss) -> None:
         self._lost[url] = loss
 
-    def failed(self, request: Request, error: Exception, source: object) -> None:
-        loss = self._lost.get(request.url)
-        if loss is None and (problem := _storage_problem(error)):
+    def not_stored(self, request: Request, error: BaseException, source: object) -> None:
+        if request.url not in self._lost:
+            # Other errors' messages may hold a bucket's credentials, so only their class is named.
+            problem = getattr(error, "strerror", None) or type(error).__name__
             reason = f"the file could not be written: {problem}"
             loss = self._lost[request.url] = Loss("storage", reason, was_unreachable=True)
             self._ledger.lose(request, loss, was_delivered=True)
+        self.failed(request, source)
+
+    def failed(self, request: Request, source: object) -> None:
+        loss = self._lost.get(request.url)
         if loss is None or source is None:
             return
+        result = source.value if isinstance(source, Failure) else source
         for entry in self._ledger.entries.values():
-            if entry.result is source and not (entry.loss and entry.loss.was_unreachable):
+            if entry.result is result and not (entry.loss and entry.loss.was_unreachable):
                 entry.loss = loss
-
-
-def _storage_problem(error: BaseException | None) -> str | None:
-    """Pillow raises OSError too, for a file that is no image, but gives it no error number."""
-    for _ in range(_DEEPEST_CAUSE):
-        if error is None or isinstance(error, ConnectionError):
-            break
-        if isinstance(error, OSError) and error.errno:
-            return error.strerror
-        error = error.__cause__ or error.__context__
-    return None

@@ -7,7 +7,7 @@ The invariant is that every request which the crawl accepted ends in exactly one
 A request and its redirects and retries count as one. Each time that it leaves the scheduler it
 gets an `Entry`, which lasts until the engine is done with it. The entry then has an outcome,
 unless the scheduler has taken a *successor*: a redirect, a retry, or the same request again
-from its errback. So the memory used depends only on the requests in progress.
+from the project's own code. So the memory used depends only on the requests in progress.
 
 The two sides are counted apart and compared when the crawl closes.
 """
@@ -21,7 +21,6 @@ from typing import Any
 from scrapy import Request, signals
 from scrapy.crawler import Crawler
 from scrapy.http import Response
-from twisted.python.failure import Failure
 
 from scrapy_pushback.adapter import engine, observers
 from scrapy_pushback.core.accounting.block_redirects import BlockRedirects
@@ -39,7 +38,6 @@ from scrapy_pushback.core.accounting.shared_targets import (
     DuplicateTarget,
     SharedTargets,
 )
-from scrapy_pushback.core.config import Config
 from scrapy_pushback.core.download import Download
 from scrapy_pushback.core.hooks import Hooks
 from scrapy_pushback.core.redirects import (
@@ -47,12 +45,24 @@ from scrapy_pushback.core.redirects import (
     is_redirect_of,
     remember_origin,
 )
-from scrapy_pushback.core.retries.refusals import is_our_own
+from scrapy_pushback.core.request_state import (
+    FetchState,
+    end_fetch,
+    has_meta_of,
+    is_counted_as_retry,
+    resume_fetch,
+)
+from scrapy_pushback.core.retries.policy import RetryPolicy
+from scrapy_pushback.core.retries.refusals import clear_refusal_flag, is_our_own
+from scrapy_pushback.core.retries.retry_state import RetryState
 from scrapy_pushback.core.route import route_of
-from scrapy_pushback.protocol.verdict import Answer
+from scrapy_pushback.protocol.verdict import Answer, Verdict
 
 _NOT_FOLLOWED = (Outcome.FORBIDDEN, Outcome.IGNORED, Outcome.DUPLICATE)
 _DROPPED_RETRY = Loss("filtered", "a middleware retried it without dont_filter")
+_RAN_OUT = Loss("retries", "the project's own code retried it until no retry was left")
+
+Result = Response | Request | BaseException
 
 
 class Entry:
@@ -61,8 +71,12 @@ class Entry:
     blocked_original: Request | None = None
     """The request that was redirected to this one, if this one's URL is a block page's."""
     answer: Answer | None = None
-    result: Any = None
-    """The Response, Request or Failure with which it left the downloader."""
+    result: Result | None = None
+    """What it left the downloader with."""
+    state: dict[str, Any]
+    """What the request remembered until then, in case the spider retries it."""
+    has_run_out = False
+    """`get_retry_request` has said that no retry is left."""
     outcome: Outcome | None = None
     loss: Loss | None = None
     """A delivered page has one too, if a file of one of its items was lost."""
@@ -78,12 +92,22 @@ class Entry:
         else:
             self.outcome = ending
 
+    def is_repeated_by(self, other: Request) -> bool:
+        """Whether a request that the spider has made asks for the same again."""
+        request, origin = self.request, self.state.get("origin", {})
+        if is_counted_as_retry(other) and has_meta_of(other, request):
+            return True
+        return (other.method, other.url, other.body) in {
+            (request.method, request.url, request.body),
+            (origin.get("method"), origin.get("url"), origin.get("body")),
+        }
+
 
 class Ledger:
     def __init__(
         self,
         crawler: Crawler,
-        config: Config,
+        policy: RetryPolicy,
         hooks: Hooks,
         losses: Losses,
         outages: Outages,
@@ -96,12 +120,12 @@ class Ledger:
         self._outages = outages
         self._targets = targets
         self._block_redirects = block_redirects
-        self._retry_codes = config.retry.stock_codes
+        self._policy = policy
         self._accepted = 0
         self._counts: Counter[Outcome] = Counter()
         self._successors: dict[Request, Entry] = {}
-        self._in_errback: dict[Request, Entry] = {}
-        """The requests that are lost or unfinished, unless their errbacks queue them again."""
+        self._failed: dict[Request, Entry] = {}
+        """The failed requests that the spider has now, and that it may queue again."""
         self._direct: dict[Request, Entry] = {}
         """The requests that were given to `engine.download_async`, such as items' files."""
         self.entries: dict[Request, Entry] = {}
@@ -116,12 +140,20 @@ class Ledger:
     def open(self) -> None:
         self._accepted = observers.queued_requests(self._crawler) or 0
         observers.observe_requests(self._crawler, self)
+        observers.watch_retries_run_out(self._crawler, self._ran_out)
 
     def enqueue(self, request: Request, enqueue: Callable[[Request], bool]) -> bool:
         if self._successors and (entry := self._successors.pop(request, None)):
             return self._enqueue_successor(entry, request, enqueue)
+        if retried := self._retried_by(request):
+            resume_fetch(request, retried.state, RetryState)
+            RetryState(request).is_retry = True
+            if request.url == retried.request.url and "page_url" in retried.state:
+                FetchState(request).page_url = retried.state["page_url"]
         is_queued = enqueue(request)
-        if not (is_queued and self._in_errback and self._withdraw_loss(request)):
+        if is_queued and retried:
+            retried.outcome = retried.loss = None
+        else:
             self._accepted += 1
         if not is_queued:
             self._counts[Outcome.DUPLICATE] += 1
@@ -140,10 +172,10 @@ class Ledger:
         if request not in self.entries and not is_our_own(request):
             self._direct[request] = self._new_entry(request)
 
-    def fetched(self, result: Any, request: Request) -> Any:
+    def fetched(self, result: Result, request: Request) -> Result:
+        """Pass on what a request leaves the downloader with, or another result in its place."""
         entry = self.entries.get(request)
-        is_redirect = isinstance(result, Request) and is_redirect_of(result, request)
-        if is_redirect:
+        if isinstance(result, Request) and is_redirect_of(result, request):
             remember_origin(request, result)
         if entry is None or entry.result is not None:
             return self._fetched_directly(result, request)
@@ -165,10 +197,17 @@ class Ledger:
             # A `request_scheduled` handler has refused it, as Scrapy's offsite filter does.
             self._refused(entry, entry.result, Outcome.IGNORED)
         del self.entries[request]
-        self._in_errback.pop(request, None)
+        self._failed.pop(request, None)
+        if entry.has_run_out and entry.outcome is Outcome.DELIVERED:
+            entry.end(_RAN_OUT)
         self._count(entry)
         for listener in self.on_end:
             listener(entry)
+
+    def reason_for(self, refusal: Response) -> str:
+        """Say why a refusal that is on its way to the spider was not retried."""
+        losses = (entry.loss for entry in self._failed.values() if entry.result is refusal)
+        return next((loss.reason for loss in losses if loss), "the request was refused")
 
     def leave_queued(self) -> None:
         """Count a request that the scheduler holds, but has found that it can't hand out."""
@@ -206,21 +245,21 @@ class Ledger:
         if entry := self.entries.get(download.request) or self._direct.get(download.request):
             entry.answer = download.answer
 
-    def _conclude(self, entry: Entry, result: Response | Failure) -> Any:
+    def _conclude(self, entry: Entry, result: Response | BaseException) -> Result:
         """Give the entry its outcome, and return what the engine is to get."""
         request = entry.request
         ending = self._ending(entry, result)
-        error = result.value if isinstance(result, Failure) else None
         was_check = self._targets.fetched(request, is_delivered=ending is Outcome.DELIVERED)
-        if isinstance(error, BlockedTarget):
-            return self._block_redirects.retry_unchecked(error.original, request.url)
-        if was_check or isinstance(error, DuplicateTarget):
+        if isinstance(result, BlockedTarget):
+            return self._block_redirects.retry_unchecked(result.original, request.url)
+        if was_check or isinstance(result, DuplicateTarget):
             ending = Outcome.DUPLICATE
         if entry.blocked_original and ending in _NOT_FOLLOWED:
             return self._block_redirects.retry(entry.blocked_original)
         entry.end(ending)
-        if entry.loss or ending is Outcome.UNFINISHED:
-            self._in_errback[request] = entry
+        if entry.loss or ending is Outcome.UNFINISHED or RetryState(request).last_failure:
+            self._failed[request] = entry
+        entry.state = end_fetch(request)
         if ending is Outcome.DUPLICATE:
             return self._drop_duplicate(request)
         if isinstance(result, Response):
@@ -228,16 +267,15 @@ class Ledger:
                 listener(request)
         return result
 
-    def _ending(self, entry: Entry, result: Response | Failure) -> Outcome | Loss:
+    def _ending(self, entry: Entry, result: Response | BaseException) -> Outcome | Loss:
         request = entry.request
         if isinstance(result, Response):
-            return ending_of_response(request, result.status, self._retry_codes, self._crawler)
-        assert result.value
+            return ending_of_response(request, result, self._policy)
         is_closing = engine.is_closing(self._crawler)
-        ending = ending_of(request, result.value, entry.answer, is_closing=is_closing)
+        ending = ending_of(request, result, entry.answer, is_closing=is_closing)
         return self._outages.explain(request, ending) if isinstance(ending, Loss) else ending
 
-    def _drop_duplicate(self, request: Request) -> Failure:
+    def _drop_duplicate(self, request: Request) -> DuplicateTarget:
         """End a request as the duplicate filter would have: with no callback and no errback."""
         for discard in self._hooks.discarded:
             discard(request, False)
@@ -245,9 +283,9 @@ class Ledger:
         self._crawler.signals.send_catch_log(
             signals.request_dropped, request=request, spider=self._crawler.spider
         )
-        return Failure(DuplicateTarget())  # type: ignore[no-untyped-call]
+        return DuplicateTarget()
 
-    def _fetched_directly(self, result: Any, request: Request) -> Any:
+    def _fetched_directly(self, result: Result, request: Request) -> Result:
         entry = self._direct.pop(request, None)
         if entry is None or isinstance(result, Request):
             return result
@@ -255,6 +293,9 @@ class Ledger:
         if entry.blocked_original and ending in _NOT_FOLLOWED:
             return self._block_redirects.retry(entry.blocked_original)
         entry.end(ending)
+        end_fetch(request)
+        if isinstance(result, Response):
+            clear_refusal_flag(result)
         self._accepted += 1
         self._count(entry)
         if entry.loss:
@@ -288,16 +329,27 @@ class Ledger:
                 return
         entry.end(outcome)
 
-    def _withdraw_loss(self, request: Request) -> bool:
-        """Take a request as the successor of a lost one, if the errback of that has yielded it."""
-        for lost, entry in self._in_errback.items():
-            if request.url == entry.first_url or (
-                request.url == lost.url and request.body == lost.body
+    def _retried_by(self, request: Request) -> Entry | None:
+        """Return the entry of the request that the spider is retrying with this one, if it is."""
+        # Asking for a delivered page again is a retry only if the spider counts it as one.
+        entries = self.entries if is_counted_as_retry(request) else self._failed
+        for entry in entries.values():
+            if (
+                entry.outcome
+                and not isinstance(entry.result, Request)
+                and entry.is_repeated_by(request)
             ):
-                entry.outcome = entry.loss = None
-                del self._in_errback[lost]
-                return True
-        return False
+                return entry
+        return None
+
+    def _ran_out(self, request: Request) -> None:
+        entry = self.entries.get(request)
+        if entry is None:  # The spider has passed a copy of it.
+            copies = (each for each in self.entries.values() if has_meta_of(request, each.request))
+            entry = next((each for each in copies if each.outcome), None)
+        # In the downloader, a status that is no page is judged by whether it was asked for.
+        if entry and (entry.outcome or (entry.answer and entry.answer.verdict is Verdict.HEALTHY)):
+            entry.has_run_out = True
 
     def _count(self, entry: Entry) -> None:
         if entry.outcome:

@@ -41,7 +41,7 @@ class DueHostQueue:
         self._start_queue_cls = start_queue_cls
         self._key = key
         core = Core.of(crawler)
-        self._routing = Routing(crawler, core.router, core.hooks)
+        self._routing = Routing(core.router, core.cache)
         self._dispatch = core.dispatch
         self._ready = core.dispatch.new_queue()
         self._queues: dict[Route, ScrapyPriorityQueue] = {}

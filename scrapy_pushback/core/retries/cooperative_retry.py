@@ -14,9 +14,8 @@ from scrapy import Request
 from scrapy.downloadermiddlewares.retry import RetryMiddleware
 from scrapy.http import Response
 
-from scrapy_pushback.core.retries.policy import is_from_the_shell, spider_asked_for
+from scrapy_pushback.core.retries.policy import is_from_the_shell
 from scrapy_pushback.core.retries.retrier import Retrier
-from scrapy_pushback.core.retries.retry_state import RetryState
 from scrapy_pushback.core.services import Core
 
 T = TypeVar("T")
@@ -38,16 +37,15 @@ class CooperativeRetryMiddleware(RetryMiddleware):
             return response  # Nobody at a prompt would wait for the retry.
         stock = super().process_response
         failure = self._retrier.refusal_to_recover(request, response)
-        if spider_asked_for(response.status, request, self.crawler):
+        if self._retrier.policy.is_asked_for(request, response.status):
             return self._retry_as_stock(request, lambda: stock(request, response), 0)
         if failure is None:
             return self._retry_as_stock(request, lambda: stock(request, response))
         # With stock Scrapy, the middlewares further out never see an attempt that is retried
         # here. So a refusal that it would have retried is retried from here too.
         policy = self._retrier.policy
-        within_stock_limit = RetryState(request).retries < policy.stock_limit(request)
-        if within_stock_limit and policy.objection(request, failure) is None:
-            return await self._retrier.recover(request, response, failure)
+        if policy.stock_would_retry(request, failure) and not policy.objection(request, failure):
+            return await self._retrier.recover(request, response, failure) or response
         return response
 
     def process_exception(  # type: ignore[override]

@@ -14,6 +14,7 @@ from scrapy.http import Response
 
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.parking import Closing, Parking
+from scrapy_pushback.core.retries.refusals import flag_refusal
 from scrapy_pushback.core.retries.retry_state import LastFailure, RetryState
 from scrapy_pushback.core.route import route_of
 from scrapy_pushback.core.scopes.registry import Scopes
@@ -48,7 +49,7 @@ class LateRefusals:
                 await self._parking.sleep(request, _LOOK_EVERY)
         if not pace.controller.refuses_with(signature) or failure["fault"] == AtFault.PAGE:
             return None
-        request.meta["dont_cache"] = True  # An HTTP cache has stored the error by now.
+        flag_refusal(response)
         state.last_failure = {**failure, "verdict": Verdict.SLOW_DOWN.value}
         return state.last_failure
 

@@ -1,4 +1,4 @@
-"""Whether a refused request is the spider's to handle, and how often it may be retried."""
+"""Whether a failed request is the spider's to handle, and how often it may be retried."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from scrapy.crawler import Crawler
 from scrapy.http.request import NO_CALLBACK
 from twisted.internet.defer import Deferred
 
-from scrapy_pushback.core.config import SLOW_DOWN_RETRIES, RetryConfig
+from scrapy_pushback.core.config import SLOW_DOWN_RETRIES, Config
 from scrapy_pushback.core.redirects import RedirectState
 from scrapy_pushback.core.retries.retry_state import LastFailure, RetryState
 from scrapy_pushback.pacing.records import AtFault
-from scrapy_pushback.protocol.verdict import Verdict
+from scrapy_pushback.protocol.verdict import SLOW_DOWN_CODES, Verdict
 
-REPEATABLE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
+_REPEATABLE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 # After a gateway error, a POST may well have been carried out.
 _NOT_CARRIED_OUT = frozenset({420, 429, 503})
 
@@ -25,29 +25,11 @@ def is_from_the_shell(request: Request) -> bool:
     return isinstance(getattr(request.callback, "__self__", None), Deferred)
 
 
-def spider_asked_for(status: int, request: Request, crawler: Crawler) -> bool:
-    """Whether the spider handles this status itself, by the rules of HttpErrorMiddleware.
-
-    A 2xx reaches any callback without being asked for, so it never counts as asked for.
-    """
-    meta = request.meta
-    if is_from_the_shell(request):
-        return True
-    if 200 <= status < 300:
-        return False
-    listed = meta.get("handle_httpstatus_list")
-    if request.callback is NO_CALLBACK:
-        # Media pipelines ask for everything, only so as to report the failure themselves.
-        return isinstance(listed, (list, tuple, set)) and status in listed
-    if meta.get("handle_httpstatus_all"):
-        return True
-    if listed is not None:
-        return status in listed
-    if crawler.settings.getbool("HTTPERROR_ALLOW_ALL"):
-        return True
-    allowed = crawler.settings.getlist("HTTPERROR_ALLOWED_CODES")
-    allowed = getattr(crawler.spider, "handle_httpstatus_list", allowed)
-    return status in allowed or str(status) in allowed
+def is_repeatable(request: Request, method: str | None = None) -> bool:
+    """Whether it does no harm if the server carries a request out twice."""
+    return (method or request.method) in _REPEATABLE_METHODS or bool(
+        request.meta.get("pushback_resend")
+    )
 
 
 class RetryPolicy:
@@ -63,64 +45,137 @@ class RetryPolicy:
     made them, and one that the user has set is kept.
     """
 
-    def __init__(self, config: RetryConfig, max_wait: float) -> None:
-        self._config = config
-        self._max_wait = max_wait
+    def __init__(self, crawler: Crawler, config: Config) -> None:
+        self._crawler = crawler
+        self._config = config.retry
+        self._limits = config.limits
 
-    def stock_limit(self, request: Request) -> int:
-        limit = request.meta.get("max_retry_times")
-        return self._config.stock_times if limit is None else int(limit)
+    def is_asked_for(self, request: Request, status: int) -> bool:
+        """Whether the spider handles this status itself, by the rules of HttpErrorMiddleware.
+
+        What reaches every callback anyway was not asked for: a 2xx, and whatever
+        HTTPERROR_ALLOW_ALL lets through.
+        """
+        meta = request.meta
+        if is_from_the_shell(request):
+            return True
+        if 200 <= status < 300:
+            return False
+        listed = meta.get("handle_httpstatus_list")
+        if request.callback is NO_CALLBACK:
+            # Media pipelines ask for everything, only so as to report the failure themselves.
+            return isinstance(listed, (list, tuple, set)) and status in listed
+        if meta.get("handle_httpstatus_all"):
+            return True
+        if listed is not None:
+            return status in listed
+        allowed = self._crawler.settings.getlist("HTTPERROR_ALLOWED_CODES")
+        allowed = getattr(self._crawler.spider, "handle_httpstatus_list", allowed)
+        return status in allowed or str(status) in allowed
+
+    def is_loss(self, request: Request, status: int) -> bool:
+        """Whether a request that ends with this status might have got a better answer."""
+        has_failed = status >= 500 or status in {408, 429} or status in self._config.stock_codes
+        return status >= 300 and has_failed and not self.is_asked_for(request, status)
 
     def is_switched_off(self, request: Request) -> bool:
         return not self._config.enabled or bool(request.meta.get("dont_retry"))
 
+    def stock_would_retry(self, request: Request, failure: LastFailure) -> bool:
+        """Whether RetryMiddleware would retry this status, had only its own retries been made."""
+        made = request.meta.get("retry_times", 0) - RetryState(request).extra_retries
+        return failure["status"] in self._config.stock_codes and made < self._stock_limit(request)
+
     def is_free(self, request: Request, failure: LastFailure) -> bool:
         """`max_retry_times` bounds every kind of retry."""
-        is_safe = request.method in REPEATABLE_METHODS or failure["status"] is not None
         is_unbounded = request.meta.get("max_retry_times") is None
         # A retry that is hurried to test a suspected host would fail if the suspicion is right.
         is_a_test = failure.get("fault") == AtFault.UNCLEAR and failure["retry_early"]
-        return (failure.get("fault") == AtFault.HOST or is_a_test) and is_safe and is_unbounded
+        is_hosts = failure.get("fault") == AtFault.HOST or is_a_test
+        return is_hosts and is_unbounded and self.may_repeat(request, failure)
 
     def is_uncounted(self, request: Request, failure: LastFailure) -> bool:
         """A retry that tests a host is always made, but it counts against the user's own limit."""
         is_hosts = failure.get("fault") == AtFault.HOST
         return self.is_free(request, failure) and (is_hosts or not self._user_set_a_limit(request))
 
+    def may_repeat(self, request: Request, failure: LastFailure) -> bool:
+        """Whether a request may be sent again more often than stock Scrapy would."""
+        status = failure["status"]
+        if failure["verdict"] == Verdict.BLOCKED:
+            # The retry of a block is for the first request of its redirects.
+            method = RedirectState(request).origin.get("method")
+            is_listed = (
+                "RETRY_HTTP_CODES" in self._config.chosen and status in self._config.stock_codes
+            )
+            return is_listed or is_repeatable(request, method)
+        # With a "slow down" in the place of a page, the site says that it did nothing.
+        return (
+            is_repeatable(request) or status in _NOT_CARRIED_OUT or failure["cause"] == "slow_down"
+        )
+
     def beyond_stock(self, request: Request) -> int:
         """Return the retries that Scrapy's RetryMiddleware may make beyond RETRY_TIMES."""
         failure, excused = RetryState(request).last_failure, self._excused(request)
-        if failure is None or request.method not in REPEATABLE_METHODS:
+        if failure is None or not is_repeatable(request):
             return excused
         if self.is_free(request, failure) and self._config.stock_times:
             return RetryState(request).retries + 1
-        return excused + self._page_limit(request, failure) - self.stock_limit(request)
+        return excused + self._page_limit(request, failure) - self._stock_limit(request)
 
     def objection(self, request: Request, failure: LastFailure) -> str | None:
-        """Return why the request is not retried, or None if it is."""
+        """Return why a refused request is not retried, or None if it is."""
         if self.is_switched_off(request):
             return "retries are switched off"
-        state, excused = RetryState(request), self._excused(request)
-        if failure["verdict"] == Verdict.BLOCKED:
+        is_block, state = failure["verdict"] == Verdict.BLOCKED, RetryState(request)
+        if is_block and not self.may_repeat(request, failure):
             method = RedirectState(request).origin.get("method", request.method)
-            if method not in REPEATABLE_METHODS and not request.meta.get("pushback_resend"):
-                return f"a blocked {method} is sent again only with the pushback_resend meta key"
-            limit: float = self._blocked_limit(request, failure)
-        elif (fixed := self._fixed_limit(request, failure)) is not None:
-            return None if state.retries < fixed else _used_up(state)
+            return f"a blocked {method} is sent again only with the pushback_resend meta key"
+        if failure.get("named_wait", 0.0) > self._longest_wait(failure):
+            return f"it names a wait of {failure['named_wait']:.0f} s"
+        if state.retries < self._limit(request, failure):
+            return None
+        # The spider may have begun again with a new request, which Scrapy would retry in full.
+        has_own_limit = is_block and "PUSHBACK_MAX_BLOCKED_RETRIES" in self._config.chosen
+        if self.stock_would_retry(request, failure) and not has_own_limit:
+            return None
+        return f"no retry is left after {state.retries + 1} attempts"
+
+    def _limit(self, request: Request, failure: LastFailure) -> float:
+        """Return how many retries the fetch may have had in all, with this failure as its last."""
+        config, excused = self._config, self._excused(request)
+        is_listed = failure["status"] in config.stock_codes
+        stock_limit = self._stock_limit(request) if is_listed else 0
+        is_left_out = "RETRY_HTTP_CODES" in config.chosen and not is_listed
+        if failure["verdict"] == Verdict.BLOCKED:
+            limit = self._blocked_limit(request, failure)
+        elif is_left_out and failure["cause"] != "slow_down":
+            limit = 0
+        elif not self.may_repeat(request, failure):
+            limit = stock_limit
         elif failure.get("fault") in {AtFault.PAGE, AtFault.CHANCE}:
             limit = self._page_limit(request, failure)
         elif self._user_set_a_limit(request):
-            limit = self.stock_limit(request)
+            limit = self._stock_limit(request)
         else:
-            limit, excused = SLOW_DOWN_RETRIES, state.free_retries
-        if wait := failure.get("named_wait"):
-            # Each further try would cost that wait, so a bad page gets only Scrapy's own.
-            is_retried = failure["status"] in self._config.stock_codes and wait <= self._max_wait
-            limit = min(limit, self.stock_limit(request) if is_retried else 0)
+            limit, excused = SLOW_DOWN_RETRIES, RetryState(request).free_retries
+        if "named_wait" in failure and failure.get("fault") == AtFault.PAGE:
+            limit = min(limit, stock_limit)  # Each further try would cost that wait.
         if limit and self.is_free(request, failure):
-            limit = math.inf
-        return None if state.retries - excused < limit else _used_up(state)
+            return math.inf
+        return limit and limit + excused
+
+    def _longest_wait(self, failure: LastFailure) -> float:
+        """Return the longest wait of its own that a request's retry is worth."""
+        status = failure["status"]
+        if failure.get("fault") not in {AtFault.PAGE, AtFault.CHANCE}:
+            return math.inf  # The wait is the host's, which is stopped if that is too long.
+        may_pass = status in self._config.stock_codes or status in SLOW_DOWN_CODES or status == 403
+        return self._limits.max_wait if may_pass else self._limits.max_delay
+
+    def _stock_limit(self, request: Request) -> int:
+        limit = request.meta.get("max_retry_times")
+        return self._config.stock_times if limit is None else int(limit)
 
     def _excused(self, request: Request) -> int:
         """Return the retries that were not the page's fault."""
@@ -133,28 +188,13 @@ class RetryPolicy:
 
     def _page_limit(self, request: Request, failure: LastFailure) -> int:
         needed = 0 if self._user_set_a_limit(request) else failure.get("retries_needed", 0)
-        return max(self.stock_limit(request), min(needed, SLOW_DOWN_RETRIES))
+        return max(self._stock_limit(request), min(needed, SLOW_DOWN_RETRIES))
 
     def _blocked_limit(self, request: Request, failure: LastFailure) -> int:
         config = self._config
         if request.meta.get("max_retry_times") is not None:
-            return self.stock_limit(request)
-        stock_would_retry = failure["status"] in config.stock_codes
-        if stock_would_retry and "PUSHBACK_MAX_BLOCKED_RETRIES" not in config.chosen:
+            return self._stock_limit(request)
+        is_listed = failure["status"] in config.stock_codes
+        if is_listed and "PUSHBACK_MAX_BLOCKED_RETRIES" not in config.chosen:
             return max(config.blocked_times, config.stock_times)
         return config.blocked_times
-
-    def _fixed_limit(self, request: Request, failure: LastFailure) -> int | None:
-        """Return the limit for a "slow down" that may not be retried beyond Scrapy's rules."""
-        if failure["cause"] == "slow_down":  # The spider says that it was not carried out.
-            return None
-        stock_would_retry = failure["status"] in self._config.stock_codes
-        if "RETRY_HTTP_CODES" in self._config.chosen and not stock_would_retry:
-            return 0
-        if request.method not in REPEATABLE_METHODS and failure["status"] not in _NOT_CARRIED_OUT:
-            return self.stock_limit(request) if stock_would_retry else 0
-        return None
-
-
-def _used_up(state: RetryState) -> str:
-    return f"no retry is left after {state.retries + 1} attempts"

@@ -11,7 +11,7 @@ from scrapy_pushback.core.overrides import undo_overrides
 from scrapy_pushback.core.parking import Closing
 from scrapy_pushback.core.request_state import begin_fetch, has_state
 from scrapy_pushback.core.retries.late_refusals import LateRefusals
-from scrapy_pushback.core.retries.policy import spider_asked_for
+from scrapy_pushback.core.retries.refusals import clear_refusal_flag, why_refused
 from scrapy_pushback.core.retries.retry_state import RetryState
 from scrapy_pushback.core.services import Core
 
@@ -24,7 +24,8 @@ class RecoveryMiddleware:
         self._retrier = core.retrier
         self._dispatch = core.dispatch
         self._parking = core.parking
-        self._crawler = crawler
+        self._cache = core.cache
+        self._scheduled = core.accounting.ledger.entries
         self._late_refusals = LateRefusals(core.scopes, core.parking)
 
     @classmethod
@@ -39,6 +40,7 @@ class RecoveryMiddleware:
         state = RetryState(request)
         if state.last_failure:  # A middleware of the user's has retried it.
             self._retrier.count_retry(request, request)
+        self._cache.skip_copy_if_retry(request)
         if state.not_before and (wait := state.not_before - clock.now()) > 0:
             self._dispatch.unclaim(request)
             try:
@@ -51,14 +53,23 @@ class RecoveryMiddleware:
         failure = self._retrier.refusal_to_recover(request, response)
         if failure is None and response.status >= 400 and self._may_retry(request, response):
             failure = await self._late_refusals.find(request, response)
+        if failure and (retry := await self._retrier.recover(request, response, failure)):
+            return retry
+        undo_overrides(request)
         if failure:
-            return await self._retrier.recover(request, response, failure)
-        self._retrier.deliver(request, response)
+            self._retrier.give_up_refused(request)
+            # From the scheduler it goes on to `BlockedMiddleware`. Whoever gave it straight to
+            # the engine looks at the status, and would take a 2xx for the page.
+            if response.status < 300 and request not in self._scheduled:
+                raise self._retrier.blocked(
+                    response, why_refused(RetryState(request).last_failure or failure)
+                )
+        else:
+            clear_refusal_flag(response)
         return response
 
-    def process_exception(self, request: Request, exception: Exception) -> None:
-        self._retrier.give_up(request, exception)
-
     def _may_retry(self, request: Request, response: Response) -> bool:
-        is_asked_for = spider_asked_for(response.status, request, self._crawler)
-        return not (is_asked_for or self._retrier.policy.is_switched_off(request))
+        policy = self._retrier.policy
+        return not (
+            policy.is_asked_for(request, response.status) or policy.is_switched_off(request)
+        )

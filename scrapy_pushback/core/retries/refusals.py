@@ -5,14 +5,16 @@ from __future__ import annotations
 from scrapy import Request
 from scrapy.http import Response
 
+from scrapy_pushback.core import clock
 from scrapy_pushback.core.config import SLOW_DOWN_RETRIES
 from scrapy_pushback.core.controls import ControlState
+from scrapy_pushback.core.delays import hold_back
 from scrapy_pushback.core.download import Download
 from scrapy_pushback.core.overrides import override_meta
 from scrapy_pushback.core.redirects import remember_origin
 from scrapy_pushback.core.request_state import FetchState
 from scrapy_pushback.core.retries.retry_state import LastFailure, RetryState
-from scrapy_pushback.pacing.records import AtFault, Reaction
+from scrapy_pushback.pacing.records import Reaction
 from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
 
 _REFUSAL_FLAG = "refused"
@@ -30,17 +32,18 @@ def note_response(
         return
     if answer.verdict is Verdict.HOP:
         remember_origin(request)
+        # By RFC 9110, this is how long to wait before following the redirect.
+        if answer.retry_after and download and answer.retry_after <= download.pace.limits.max_wait:
+            hold_back(request, clock.now() + answer.retry_after)
         return
     if answer.verdict is Verdict.ERROR and reaction.is_refusal:
         answer = answer._replace(verdict=Verdict.SLOW_DOWN)
     verdict = answer.verdict
-    if verdict in REFUSALS or verdict is Verdict.PROXY_FAULT:
-        _keep_out_of_cache(request, answer)
     if is_our_own(request):
         return
     _note_failure(request, answer, reaction, download)
     if verdict in REFUSALS:
-        response.flags.append(_REFUSAL_FLAG)
+        flag_refusal(response)
     if verdict is Verdict.BLOCKED:
         override_meta(request, dont_redirect=True)
 
@@ -53,7 +56,7 @@ def note_exception(
 
 
 def is_our_own(request: Request) -> bool:
-    """Whether this package made the request, and so deals with its failure where it did."""
+    """Whether a request is no page of the spider's. Its failure is dealt with where it was made."""
     return FetchState(request).is_robots or ControlState(request).is_control
 
 
@@ -65,17 +68,22 @@ def refusal_in(request: Request, response: Response) -> LastFailure | None:
     return failure if failure and failure["status"] == response.status else None
 
 
+def why_refused(failure: LastFailure) -> str:
+    return f"{failure['words']}, and {failure.get('objection', 'it is not retried')}"
+
+
+def is_refused(response: Response) -> bool:
+    return _REFUSAL_FLAG in response.flags
+
+
+def flag_refusal(response: Response) -> None:
+    if _REFUSAL_FLAG not in response.flags:
+        response.flags.append(_REFUSAL_FLAG)
+
+
 def clear_refusal_flag(response: Response) -> None:
     if _REFUSAL_FLAG in response.flags:
         response.flags.remove(_REFUSAL_FLAG)
-
-
-def _keep_out_of_cache(request: Request, answer: Answer) -> None:
-    # The RFC 2616 cache policy answers a server error with its stale copy, and may still do so.
-    is_server_error = answer.verdict is Verdict.SLOW_DOWN and (answer.status or 0) >= 500
-    if not (is_server_error and "cached_response" in request.meta):
-        request.meta.pop("cached_response", None)
-        override_meta(request, dont_cache=True)
 
 
 def _note_failure(
@@ -95,6 +103,6 @@ def _note_failure(
         failure["retries_needed"] = (
             SLOW_DOWN_RETRIES if answer.names_the_rate else reaction.retries_needed
         )
-        if answer.retry_after and reaction.fault is AtFault.PAGE and not answer.names_the_rate:
+        if answer.retry_after and answer.verdict in REFUSALS and not answer.names_the_rate:
             failure["named_wait"] = answer.retry_after
     state.last_failure = failure

@@ -21,9 +21,13 @@ from scrapy_pushback.core.hooks import Hooks
 from scrapy_pushback.core.overrides import past_the_dupefilter, undo_overrides
 from scrapy_pushback.core.recording import Decisions
 from scrapy_pushback.core.redirects import first_of_chain
-from scrapy_pushback.core.request_state import FetchState, copy_state, end_fetch
-from scrapy_pushback.core.retries.policy import RetryPolicy, spider_asked_for
-from scrapy_pushback.core.retries.refusals import clear_refusal_flag, is_our_own, refusal_in
+from scrapy_pushback.core.request_state import FetchState, copy_state
+from scrapy_pushback.core.retries.policy import RetryPolicy
+from scrapy_pushback.core.retries.refusals import (
+    is_our_own,
+    refusal_in,
+    why_refused,
+)
 from scrapy_pushback.core.retries.retry_state import LastFailure, RetryState
 from scrapy_pushback.core.route import route_of
 from scrapy_pushback.core.scopes.registry import Scopes
@@ -58,51 +62,75 @@ class Retrier:
         self._decisions = decisions
         self._hooks = hooks
         self._retry_hook = RetryBlockedRequest(crawler, decisions)
-        self.policy = RetryPolicy(config.retry, config.limits.max_wait)
+        self.policy = RetryPolicy(crawler, config)
 
     def refusal_to_recover(self, request: Request, response: Response) -> LastFailure | None:
         """Return how a response was refused, unless the spider asked for such responses."""
         self._downloads.reconsider(request, response)
         failure = refusal_in(request, response)
-        if failure and spider_asked_for(response.status, request, self._crawler):
+        if failure and self.policy.is_asked_for(request, response.status):
             return None
         return failure
 
-    async def recover(self, request: Request, response: Response, failure: LastFailure) -> Request:
-        """Return the retry of a refused request, or raise `Blocked`."""
-        undo_overrides(request)
-        clear_refusal_flag(response)
+    async def recover(
+        self, request: Request, response: Response, failure: LastFailure
+    ) -> Request | None:
+        """Return the retry of a refused request, or note in its failure why it gets none."""
+        if "objection" in failure:
+            return None
         response.request = response.request or request
-        is_block = failure["verdict"] == Verdict.BLOCKED
         stop = self._scopes.unavailable(route_of(request), clock.now())
         objection = stop.reason if stop else self.policy.objection(request, failure)
         if objection is None:
+            undo_overrides(request)
             retry: Request | None = self._retry_of(request, response, failure)
-            if retry and is_block:
+            if retry and failure["verdict"] == Verdict.BLOCKED:
                 retry = await self._ask_spider(retry, response)
             if retry:
                 return self.count_retry(request, past_the_dupefilter(retry))
             objection = "retry_blocked_request() returned None"
-        elif not self.policy.is_switched_off(request):
+        elif self._has_run_out(request, failure):
             self._stock_retry(request, failure, max_retry_times=0)  # It counts retry/max_reached.
-        reason = f"{failure['words']}, and {objection}"
-        self._record_drop(first_of_chain(request), stop.cause if stop else failure["cause"], reason)
-        self._discard(request, is_retry=False)
-        end_fetch(request)
-        raise Blocked(response, reason)
+        RetryState(request).last_failure = {**failure, "objection": objection}
+        return None
+
+    def give_up_refused(self, request: Request) -> None:
+        """Hand a refusal over to the project's own code."""
+        state = RetryState(request)
+        assert state.last_failure
+        reason = why_refused(state.last_failure)
+        stop = self._scopes.unavailable(route_of(request), clock.now())
+        cause = stop.cause if stop else state.last_failure["cause"]
+        self._record_drop(first_of_chain(request), cause, reason)
+        # The spider's own retries count on `retry_times`, and ours must not have used them up.
+        if state.extra_retries:
+            request.meta["retry_times"] = max(
+                0, request.meta.get("retry_times", 0) - state.extra_retries
+            )
+            del state.extra_retries
+
+    def blocked(self, response: Response, reason: str) -> Blocked:
+        """Return the error for a refusal that no callback is to get."""
+        assert response.request
+        self._discard(response.request, is_retry=False)
+        return Blocked(response, reason)
 
     def count_retry(self, request: Request, retry: Request) -> Request:
         """Count a retry against its request's limits, whoever made it."""
         state = RetryState(request)
         failure = state.last_failure
+        RetryState(retry).is_retry = True
         if failure is None:
             self._discard(retry, is_retry=True)
             return retry
         retries, new = state.retries + 1, RetryState(retry)
         own_failures = state.retries - state.free_retries - state.slow_downs
+        wait = min(failure.get("named_wait", 0.0), self._config.limits.max_wait)
         if self.policy.is_uncounted(request, failure):
             new.free_retries = state.free_retries + 1
-        elif wait := self._wait_before_retry(failure, max(0, own_failures)):
+        else:
+            wait = max(wait, self._wait_before_retry(failure, max(0, own_failures)))
+        if wait:
             new.not_before, new.wait = clock.now() + wait, wait
         new.retries = retries
         reason = f"retry {retries} after {failure['words']}"
@@ -116,16 +144,10 @@ class Retrier:
         retry = request if FetchState(request).is_robots else past_the_dupefilter(request)
         return self._resend(request, retry, cause, reason)
 
-    def deliver(self, request: Request, response: Response) -> None:
-        """End a fetch whose response goes to the spider."""
-        undo_overrides(request)
-        clear_refusal_flag(response)
-        end_fetch(request)
-
-    def give_up(self, request: Request, exception: Exception) -> None:
+    def give_up(self, request: Request, exception: BaseException) -> None:
         """End a fetch whose exception goes to the errback."""
         undo_overrides(request)
-        if is_our_own(request):
+        if is_our_own(request) or isinstance(exception, Blocked):
             return
         state = RetryState(request)
         if isinstance(exception, HostUnavailable):
@@ -135,7 +157,6 @@ class Retrier:
             self._record_drop(request, failure["cause"], reason)
         if request.errback is None:
             self._discard(request, is_retry=False)
-        end_fetch(request)
 
     def _resend(self, request: Request, retry: Request, cause: str, reason: str) -> Request:
         del RetryState(retry).last_failure
@@ -154,8 +175,13 @@ class Retrier:
             wait = min(_WAIT_AFTER_ERROR * growth, _LONGEST_WAIT_AFTER_ERROR)
         else:
             wait = 0.0
-        named_wait = min(failure.get("named_wait", 0.0), self._config.limits.max_wait)
-        return max(min(wait, self._config.limits.max_delay), named_wait)
+        return min(wait, self._config.limits.max_delay)
+
+    def _has_run_out(self, request: Request, failure: LastFailure) -> bool:
+        is_retried = (
+            RetryState(request).retries or failure["status"] in self._config.retry.stock_codes
+        )
+        return bool(is_retried) and not self.policy.is_switched_off(request)
 
     def _retry_of(self, request: Request, response: Response, failure: LastFailure) -> Request:
         is_block = failure["verdict"] == Verdict.BLOCKED
@@ -170,12 +196,11 @@ class Retrier:
         assert retry
         retry.dont_filter = request.dont_filter
         is_unclear = failure.get("fault", AtFault.UNCLEAR) == AtFault.UNCLEAR
-        if is_unclear and not is_block:
+        if is_unclear and not is_block and self.policy.may_repeat(request, failure):
             RetryState(retry).slow_downs += 1
+        if not self.policy.stock_would_retry(request, failure):
+            RetryState(retry).extra_retries += 1
         is_cached = "cached" in response.flags
-        was_redirected = is_block and "redirect_urls" in request.meta
-        if is_cached or (was_redirected and self._cache_keeps_blocked_redirects()):
-            retry.meta["dont_cache"] = True
         if is_cached:  # The host has not been asked, so there is nothing to wait for.
             RetryState(request).last_failure = {**failure, "verdict": Verdict.ERROR.value}
         return retry
@@ -198,11 +223,6 @@ class Retrier:
             priority_adjust=priority_adjust,
             logger=_SILENT,
         )
-
-    def _cache_keeps_blocked_redirects(self) -> bool:
-        """A redirect is cached before it is known to lead to a block page."""
-        is_caching = self._crawler.settings.getbool("HTTPCACHE_ENABLED")
-        return is_caching and not self._hooks.cache.forgets_blocked_redirects
 
     async def _ask_spider(self, retry: Request, response: Response) -> Request | None:
         original = retry.copy()

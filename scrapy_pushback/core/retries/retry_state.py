@@ -14,6 +14,8 @@ class _Judgement(TypedDict, total=False):
     retries_needed: int
     named_wait: float
     """Seconds that this request must wait, although its host need not."""
+    objection: str
+    """Why it is not retried, once that has been decided."""
 
 
 class LastFailure(_Judgement):
@@ -31,7 +33,11 @@ class RetryState(RequestState):
 
     last_failure = Field[LastFailure | None]("setback", None)
     """How the latest attempt failed. It is cleared when that attempt's retry is counted."""
+    is_retry = Field("is_retry", False)
+    """It has been sent before, whether or not that attempt counts."""
     retries = Field("retries", 0)
+    extra_retries = Field("extra_retries", 0)
+    """How many of the retries stock Scrapy would not have made."""
     slow_downs = Field("slow_downs", 0)
     """How many of the retries followed a plain "slow down", which is not the page's fault."""
     free_retries = Field("free_retries", 0)

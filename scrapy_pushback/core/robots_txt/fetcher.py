@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from urllib.parse import urljoin
 
 from scrapy import Request, signals
 from scrapy.crawler import Crawler
-from scrapy.exceptions import IgnoreRequest, StopDownload
+from scrapy.exceptions import IgnoreRequest, NotSupported, StopDownload
 from scrapy.http import Response
 from scrapy.http.request import NO_CALLBACK
+from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.answers import answer_for
+from scrapy_pushback.core.answers import answer_for, answer_in
+from scrapy_pushback.core.config import Config
 from scrapy_pushback.core.parking import Parking
 from scrapy_pushback.core.recording import Decisions
 from scrapy_pushback.core.request_state import FetchState
-from scrapy_pushback.core.route import UNPACED, route_of
+from scrapy_pushback.core.route import WEB_SCHEMES, route_of
 from scrapy_pushback.exceptions import HostUnavailable
 from scrapy_pushback.pacing.records import Action, Step
 from scrapy_pushback.protocol.robots_text import MAX_BYTES
@@ -35,36 +38,51 @@ class _Failed(Exception):
 
 
 class RobotsFetcher:
-    def __init__(self, crawler: Crawler, parking: Parking, decisions: Decisions) -> None:
+    def __init__(
+        self, crawler: Crawler, config: Config, parking: Parking, decisions: Decisions
+    ) -> None:
+        self._config = config
         self._crawler = crawler
         self._parking = parking
         self._decisions = decisions
         self._received: Counter[Request] = Counter()
         self._timeout = min(crawler.settings.getfloat("DOWNLOAD_TIMEOUT"), RETRY_FOR)
 
-    async def fetch(self, page: Request, on_failure: Callable[[], None]) -> bytes:
-        """Return the robots.txt that governs `page`, or nothing if there is none."""
-        host = route_of(page).host
-        deadline, backoff = clock.now() + RETRY_FOR, _FIRST_BACKOFF
+    async def fetch(self, page: Request, on_failure: Callable[[], None]) -> bytes | None:
+        """Return the robots.txt that governs `page`, which is empty if the site has none.
+
+        If it can't be read, raise `HostUnavailable`, or return None where it is not required.
+        """
+        host, retry = route_of(page).host, self._config.retry
+        # RFC 9309 makes a failing file forbid everything, but it speaks of HTTP's statuses.
+        is_required = self._config.requires_robots and urlparse_cached(page).scheme in WEB_SCHEMES
+        deadline, retries = clock.now() + RETRY_FOR, 0
         while True:
-            request = self._request(urljoin(page.url, "/robots.txt"), page)
+            request = self._request(_robots_url(page), page)
             try:
-                return await self._attempt(request, page, is_retry=backoff > _FIRST_BACKOFF)
+                return await self._attempt(request, page, is_retry=retries > 0)
             except _Failed as failure:
-                wait = min(backoff, deadline - clock.now())
-                if wait <= 0:
-                    reason = f"robots.txt could not be read for {RETRY_FOR:g} s ({failure})"
-                    raise HostUnavailable(host, "robots_unavailable", reason) from None
-                reason = f"nothing is fetched until robots.txt is read ({failure})"
+                why, wait = str(failure), min(_FIRST_BACKOFF * 2**retries, deadline - clock.now())
+            if is_required and wait <= 0:
+                reason = (
+                    f"robots.txt could not be read for {RETRY_FOR:g} s ({why}). To crawl without "
+                    "it, set PUSHBACK_REQUIRE_ROBOTS = False"
+                )
+                raise HostUnavailable(host, "robots_unavailable", reason)
+            if not is_required and (wait <= 0 or not retry.enabled or retries >= retry.stock_times):
+                message = "The robots.txt of %s could not be read (%s), so no rules apply for now"
+                self._decisions.say(logging.WARNING, message, host, why)
+                return None
+            reason = f"nothing is fetched until robots.txt is read ({why})"
             step = Step(Action.RETRY, "robots_unavailable", reason, wait)
             self._decisions.record(host, step, request)
             on_failure()
             await self._parking.sleep(page, wait)
-            backoff *= 2
+            retries += 1
 
     async def refresh(self, page: Request, next_try: float) -> bytes | None:
         """Ask once for a file that we have an old copy of. Return None if that fails."""
-        request = self._request(urljoin(page.url, "/robots.txt"), page)
+        request = self._request(_robots_url(page), page)
         try:
             return await self._attempt(request, page, is_retry=True)
         except HostUnavailable:
@@ -79,12 +97,17 @@ class RobotsFetcher:
     async def _attempt(self, request: Request, page: Request, *, is_retry: bool) -> bytes:
         for _ in range(_MAX_REDIRECTS + 1):
             response = await self._download(request, page)
-            if is_retry and response and "cached" in response.flags and _is_failure(response):
+            if (
+                is_retry
+                and response
+                and "cached" in response.flags
+                and _is_failure(request, response)
+            ):
                 request.meta["dont_cache"] = True
                 response = await self._download(request, page)
             if response is None:
                 break
-            if _is_failure(response):
+            if _is_failure(request, response):
                 raise _Failed(f"HTTP {response.status}")
             if 200 <= response.status < 300:
                 return response.body
@@ -95,7 +118,7 @@ class RobotsFetcher:
         return b""
 
     async def _download(self, request: Request, page: Request) -> Response | None:
-        """Return None if one of the crawl's own middlewares refused the request."""
+        """Return None if a middleware refused the request, or its scheme has no handler."""
         assert self._crawler.engine
         self._count("request_count")
         self._watch(request)
@@ -107,7 +130,8 @@ class RobotsFetcher:
         except Exception as error:
             # Scrapy also raises IgnoreRequest for a body that is too large to decompress, but
             # then it has a cause.
-            if isinstance(error, IgnoreRequest) and error.__cause__ is None:
+            is_ignored = isinstance(error, IgnoreRequest) and error.__cause__ is None
+            if is_ignored or isinstance(error, NotSupported):
                 return None
             self._count(f"exception_count/{type(error)}")
             if answer_for(request, error).verdict is Verdict.UNRESOLVED:
@@ -143,7 +167,11 @@ class RobotsFetcher:
             return None
         try:
             target = self._request(urljoin(response.url, location.decode("latin-1")), page)
-            return None if route_of(target) == UNPACED else target
+            return (
+                target
+                if urlparse_cached(target).scheme in WEB_SCHEMES and route_of(target).host
+                else None
+            )
         except ValueError:
             return None
 
@@ -172,6 +200,12 @@ class RobotsFetcher:
         self._crawler.stats.inc_value(f"robotstxt/{key}")
 
 
-def _is_failure(response: Response) -> bool:
+def _robots_url(page: Request) -> str:
+    url = urlparse_cached(page)
+    return f"{url.scheme}://{url.netloc}/robots.txt"
+
+
+def _is_failure(request: Request, response: Response) -> bool:
     # A 407 is the proxy's answer, and says nothing about the site's rules.
-    return response.status in {407, 429} or response.status >= 500
+    has_failed = response.status in {407, 429} or response.status >= 500
+    return has_failed and answer_in(request, response, (), clock.now()).cause != "challenge"

@@ -19,7 +19,7 @@ from scrapy_pushback.core.parking import Closing
 from scrapy_pushback.core.request_state import Field, RequestState
 from scrapy_pushback.core.robots_txt.fetcher import RETRY_FOR, RobotsFetcher
 from scrapy_pushback.core.robots_txt.rules import Rules, RulesParser
-from scrapy_pushback.core.route import UNPACED, port_of, route_of
+from scrapy_pushback.core.route import UNPACED, WEB_SCHEMES, port_of, route_of
 from scrapy_pushback.core.services import Core
 from scrapy_pushback.exceptions import HostUnavailable
 from scrapy_pushback.pacing.records import Action, Step
@@ -71,7 +71,7 @@ class RobotsMiddleware:
         self._agent: str | None = crawler.settings["ROBOTSTXT_USER_AGENT"]
         self._default_agent: str = crawler.settings["USER_AGENT"] or ""
         self._parser = RulesParser(crawler)
-        self._fetcher = RobotsFetcher(crawler, core.parking, core.decisions)
+        self._fetcher = RobotsFetcher(crawler, core.config, core.parking, core.decisions)
         self._origins: dict[str, dict[str, _Origin]] = {}
         core.hooks.forgotten.append(lambda host: self._origins.pop(host, None))
 
@@ -97,7 +97,10 @@ class RobotsMiddleware:
             origin.delay = delay
         floor = max(each.delay for each in origins.values())
         self._scopes[route.host].set_robots_delay(floor)
-        if not rules.parser.allowed(request.url, agent):
+        if not all(
+            each.parser.allowed(request.url, agent)
+            for each in (rules, *_web_rules(request, origins))
+        ):
             assert self._crawler.stats
             self._crawler.stats.inc_value("robotstxt/forbidden")
             step = Step(Action.DROP, "robots_forbidden", "Forbidden by robots.txt")
@@ -144,13 +147,13 @@ class RobotsMiddleware:
         epoch = self._epoch(route_of(request).host)
         if origin.rules is None or origin.rules.epoch != epoch:
             body = await self._fetcher.fetch(request, lambda: self._retrying(origin, request))
-        elif (fresh := await self._fetcher.refresh(request, REFRESH_RETRY)) is not None:
-            body = fresh
-        else:  # RFC 9309, section 2.4, lets a copy outlive its day while the file is unreachable.
+        elif (body := await self._fetcher.refresh(request, REFRESH_RETRY)) is None:
+            # RFC 9309, section 2.4, lets a copy outlive its day while the file is unreachable.
             origin.rules.expires = clock.now() + REFRESH_RETRY
             return origin.rules
-        rules = await self._parse(body, request)
-        rules.expires, rules.epoch = clock.now() + LIFETIME, epoch
+        rules = await self._parse(body or b"", request)
+        rules.expires = clock.now() + (REFRESH_RETRY if body is None else LIFETIME)
+        rules.epoch = epoch
         origin.rules, origin.delay, origin.failure = rules, 0.0, None
         return rules
 
@@ -206,6 +209,15 @@ def _was_waiting_in_scheduler(request: Request, origin: _Origin) -> bool:
         and _RobotsState(request).queued_after_failure != origin.failed_at
         and clock.now() - origin.failed_at < 2 * RETRY_FOR
     )
+
+
+def _web_rules(request: Request, origins: dict[str, _Origin]) -> list[Rules]:
+    """As in stock Scrapy, a web site's rules also cover its host's files, such as those on FTP."""
+    if urlparse_cached(request).scheme in WEB_SCHEMES:
+        return []
+    return [
+        each.rules for name, each in origins.items() if each.rules and name.startswith(WEB_SCHEMES)
+    ]
 
 
 def _origin_of(request: Request) -> str:

@@ -23,7 +23,7 @@ from scrapy_pushback.core.scopes.router import Router
 from scrapy_pushback.core.scopes.sibling_groups import SiblingGroups
 from scrapy_pushback.pacing.records import Action, Attempt, Reaction, Step
 from scrapy_pushback.protocol.paths import section_of
-from scrapy_pushback.protocol.verdict import Answer, Verdict
+from scrapy_pushback.protocol.verdict import FAILURES, Answer, Verdict
 
 
 class Ownership:
@@ -67,7 +67,11 @@ class Ownership:
         pace, now = download.pace, clock.now()
         if download.host is not pace and pace.held_until > now:
             download.host.hold(pace.held_until - now, "retry_after", now)
-        group = self._router.group_of(route.host) if answer.retry_after else None
+        group = (
+            self._router.group_of(route.host)
+            if answer.retry_after and answer.verdict in FAILURES
+            else None
+        )
         if group and self._may_own(group, answer):
             self._obey_in(group, download, answer._replace(quotas=()))
 
@@ -165,6 +169,7 @@ class Ownership:
 def _may_be_a_limit(answer: Answer) -> bool:
     """Limiters often answer 503, but a gateway's other errors are about the server behind it."""
     is_named = answer.verdict is Verdict.SLOW_DOWN and answer.retry_after is not None
+    is_named &= answer.is_client_wide or not answer.may_be_outage
     return (
         answer.verdict is Verdict.BLOCKED
         or answer.names_the_rate

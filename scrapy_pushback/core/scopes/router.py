@@ -25,6 +25,7 @@ from scrapy_pushback.adapter.engine import has_own_downloader_method, slot_key
 from scrapy_pushback.core.config import scope_of_slot
 from scrapy_pushback.core.download import Download
 from scrapy_pushback.core.hooks import Hooks
+from scrapy_pushback.core.request_state import FetchState
 from scrapy_pushback.core.route import UNPACED, Route, port_of, route_of
 from scrapy_pushback.core.scopes.named_quotas import NamedQuotas
 from scrapy_pushback.core.scopes.names import (
@@ -86,6 +87,8 @@ class Router:
             names.append(scope_name(host, "path", section))
         if self._stated.rates:
             patterns = self._stated.for_url(host, port_of(request), url.path or "/")
+            if page_url := FetchState(request).page_url:
+                patterns = sorted({*patterns, *self._patterns_of_page(page_url, host)})
             names += (scope_name(pattern, "limit") for pattern in patterns)
         return Route(route.scope, host, tuple(name + label for name in names))
 
@@ -150,6 +153,13 @@ class Router:
         self._completed.clear()
         self.revision += 1
         self._scopes.announce_change()
+
+    def _patterns_of_page(self, page_url: str, renderer: str) -> set[str]:
+        """Return the stated limits of a page that a renderer is asked to fetch."""
+        page = Request(page_url)
+        host, path = route_of(page).host, urlparse_cached(page).path or "/"
+        patterns = {*self._stated.for_host(host), *self._stated.for_url(host, port_of(page), path)}
+        return patterns.difference(self._stated.for_host(renderer))
 
     def _apply_group(self, name: str, hosts: list[str] | None) -> None:
         subject = subject_of(name)

@@ -14,6 +14,7 @@ from scrapy_pushback.core.accounting.endings import Loss
 from scrapy_pushback.core.overrides import undo_overrides
 from scrapy_pushback.core.redirects import RedirectState, first_of_chain
 from scrapy_pushback.core.request_state import begin_fetch, end_fetch
+from scrapy_pushback.core.retries.retry_state import RetryState
 from scrapy_pushback.features.jobs.store import Store
 
 # The highest row that existed when the retrying of lost requests began, or 0 if it is not going
@@ -78,4 +79,5 @@ class LostRequests:
         end_fetch(first)
         begin_fetch(first)
         RedirectState(first).revisit = revisit
+        RetryState(first).is_retry = True
         return first

@@ -52,7 +52,7 @@ class JobScheduler(BaseScheduler):
         self._opening: Opening | None = None
         if job.is_resumed:
             self._opening = Opening(crawler, job.ledger.entries, self._take_suspects())
-        routing = Routing(crawler, core.router, core.hooks)
+        routing = Routing(core.router, core.cache)
         self.dqs = StoredQueue(crawler, job.store, job.lost, job.plan.order, core.dispatch, routing)
         start_queue = settings["SCHEDULER_START_MEMORY_QUEUE"]
         self.mqs = DueHostQueue(

@@ -145,8 +145,12 @@ class Outcomes:
             sessions = [
                 session
                 for session in binding.site.sessions.values()
-                if session.proxy is binding.proxy
-                and (everyones or (session is binding.session and is_current))
+                if (everyones and session.proxy is binding.proxy)
+                or (
+                    session is binding.session
+                    and is_current
+                    and session.proxy in {binding.proxy, None}
+                )
             ]
         for session in sessions:
             if self._sites.retire(binding.site, session, block):

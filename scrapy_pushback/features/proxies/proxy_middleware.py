@@ -8,6 +8,7 @@ from __future__ import annotations
 from scrapy import Request
 from scrapy.crawler import Crawler
 from scrapy.http import Response
+from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.adapter.meta_keys import has_own_proxy
 from scrapy_pushback.core import clock
@@ -15,7 +16,8 @@ from scrapy_pushback.core.download import Download
 from scrapy_pushback.core.hooks import StartOver
 from scrapy_pushback.core.overrides import override_meta
 from scrapy_pushback.core.request_state import FetchState
-from scrapy_pushback.core.retries.policy import REPEATABLE_METHODS
+from scrapy_pushback.core.retries.policy import is_repeatable
+from scrapy_pushback.core.route import WEB_SCHEMES
 from scrapy_pushback.core.services import Core
 from scrapy_pushback.features.proxies.binding import (
     DIRECT,
@@ -100,7 +102,9 @@ class IdentityMiddleware:
         """Find the request's session, unless both its proxy and its cookies are the spider's."""
         request, browser = download.request, download.browser
         request.meta.pop("pushback_proxy", None)
-        if browser and browser.context_has_proxy:
+        if (browser and browser.context_has_proxy) or urlparse_cached(
+            request
+        ).scheme not in WEB_SCHEMES:
             return None
         is_pooled = bool(self._pool.proxies) and not has_own_proxy(request)
         owner = (request.meta.get("cookiejar"), browser.context_name if browser else None)
@@ -125,9 +129,9 @@ class IdentityMiddleware:
         is_stale = binding.robots_epoch != self._robots_epoch(download.route.host)
         if is_stale and not request.meta.get("dont_obey_robotstxt"):
             raise StartOver
-        if binding.cookies_as_of != (session.generation, session.logins):
-            binding.cookies_as_of = (session.generation, session.logins)
-            self._sites.refresh_cookies(request)
+        # The middlewares that it has passed gave it the old session's cookies, or its token.
+        if binding.cookies_as_of != (session.generation, session.logins) and not download.is_robots:
+            raise StartOver
         if self._login_wait.is_due(request, session):
             return False
         proxy = self._choose(request, binding) if binding.is_pooled else DIRECT
@@ -177,7 +181,7 @@ class IdentityMiddleware:
         state, answer = ProxyState(request), binding.failover_cause
         if answer is None or len(state.failed_on) >= len(self._pool.proxies) + _SPARE_FAULTS:
             return None
-        if binding.may_have_arrived and request.method not in REPEATABLE_METHODS:
+        if binding.may_have_arrived and not is_repeatable(request):
             return None
         if self._retrier.policy.is_switched_off(request) and not FetchState(request).is_robots:
             return None

@@ -77,14 +77,12 @@ class Sites:
     def keeps_cookies_of(self, request: Request) -> bool:
         return self._cookies is not None and not request.meta.get("dont_merge_cookies")
 
-    def refresh_cookies(self, request: Request) -> None:
-        if self._cookies:
-            self._cookies.process_request(request)
-
     def retire(self, site: Site, session: Session, block: Response) -> bool:
         """Part a session from its proxy. Return whether it was ended, cookies and all."""
         session.proxy = None
-        if not (session.is_ours and session.has_cookies):
+        # A spider that can log in has a session, even if a token is all there is to it.
+        can_log_in = callable(getattr(self._crawler.spider, "session_renewed", None))
+        if not (session.is_ours and (session.has_cookies or can_log_in)):
             return False
         session.generation += 1
         session.has_cookies, session.retired_by = False, block

@@ -27,7 +27,7 @@ def install(core: Core) -> None:
     mode = str(value).lower()
     if mode not in {"auto", "offline"}:
         raise bad_setting("PUSHBACK_REPLAY", value, '"auto", "offline" or None')
-    core.hooks.cache = CacheTraits(mode == "offline", forgets_blocked_redirects=True)
+    core.hooks.cache = CacheTraits(mode == "offline", knows_retries=True)
     cache = position(settings, MIDDLEWARES, HttpCacheMiddleware)
     if cache is None:
         wanted = f"None, or enable Scrapy's HttpCacheMiddleware in {MIDDLEWARES}"
