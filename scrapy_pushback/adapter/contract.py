@@ -57,6 +57,7 @@ RELIANCES = (
     Reliance(f"{_MIDDLEWARES}.httpproxy", "HttpProxyMiddleware", "_scheme_proxy"),
     Reliance("scrapy.extensions.throttle", "AutoThrottle", "_response_downloaded"),
     Reliance("scrapy.extensions.throttle", "AutoThrottle", "_spider_opened"),
+    Reliance("scrapy.statscollectors", "StatsCollector", "_cached_"),
     Reliance("scrapy.pipelines.media", "MediaPipeline", "_process_request"),
 )
 

@@ -107,7 +107,8 @@ def watch_retries_run_out(crawler: Crawler, ran_out: Callable[[Request], None]) 
                     ran_out(frame.f_locals["request"])
         return count(key, *arguments, **options)
 
-    stats.inc_value = inc_value
+    # Scrapy's collector keeps each method that has been called under a second name.
+    stats.inc_value = stats._cached_inc_value = inc_value
 
 
 def queued_requests(crawler: Crawler) -> int | None:

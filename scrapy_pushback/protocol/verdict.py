@@ -85,7 +85,8 @@ class Answer(NamedTuple):
     @property
     def is_client_wide(self) -> bool:
         """Whether a wait that it names is for every request. Cloudflare's on a 502 is for one."""
-        return self.names_the_rate or self.cause == "challenge" or self.status in _CLIENT_WIDE_CODES
+        is_block = self.verdict is Verdict.BLOCKED
+        return is_block or self.names_the_rate or self.status in _CLIENT_WIDE_CODES
 
     @property
     def is_about_load(self) -> bool:

@@ -1,7 +1,10 @@
 """scrapy-impersonate, which downloads with libcurl and so has errors of its own."""
 
+import pytest
+from curl_cffi.requests.exceptions import code2error
 from scrapy import Request
 
+from scrapy_pushback.adapter.faults import Fault, fault_of
 from tests.support.crawling import crawl
 from tests.support.proxies import header, tinyproxy, via
 from tests.support.site import RESET, Reply, closed_port, gaps, slow_down
@@ -46,3 +49,10 @@ async def test_pages_go_through_the_pool(serve, tmp_path):
     assert spider.urls == site.urls(4)
     assert {via(hit) for hit in site.hits} == {"good"}
     assert not any(header(hit, "proxy-authorization") for hit in site.hits)
+
+
+@pytest.mark.parametrize(
+    ("code", "fault"), [(16, Fault.BROKEN_OFF), (92, Fault.BROKEN_OFF), (22, None)]
+)
+def test_a_broken_http_2_stream_is_a_reset(code, fault):
+    assert fault_of(code2error(code, "")("", code)) is fault

@@ -3,7 +3,7 @@
 import attrs
 import pytest
 from scrapy_poet import DummyResponse
-from web_poet import HttpClient, ItemPage, RequestUrl, WebPage
+from web_poet import ApplyRule, HttpClient, ItemPage, RequestUrl, WebPage
 from web_poet.exceptions import Retry
 
 from tests.support.crawling import SETTINGS, Recorder, crawl
@@ -60,3 +60,25 @@ async def test_a_skipped_download_does_not_wait(serve):
     spider = await crawl(site.urls(20), Links, **POET)
     assert (len(spider.items), site.pages) == (20, [])
     assert spider.seconds < 5
+
+
+@attrs.define
+class Price(WebPage):
+    async def to_item(self):
+        return Offer(int(self.response.text))
+
+
+@attrs.define
+class Offer:
+    price: int
+
+
+async def test_a_block_page_that_a_page_object_cannot_read_is_retried(serve):
+    class Offers(Products):
+        async def parse(self, response, offer: Offer):
+            yield offer
+
+    site = serve(lambda hit: 403 if hit.number % 4 == 0 else "9")
+    rules = [ApplyRule(site.host, use=Price, to_return=Offer)]
+    spider = await crawl(site.urls(12), Offers, SCRAPY_POET_RULES=rules, **POET)
+    assert spider.items == [Offer(9)] * 12

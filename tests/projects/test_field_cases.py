@@ -289,6 +289,25 @@ async def test_an_upload_that_fails_is_a_loss(serve, tmp_path):
     assert (loss.cause, loss.reason) == ("storage", "the file could not be written: RuntimeError")
 
 
+@pytest.mark.parametrize("bad_files", [1, 3])
+async def test_files_that_are_always_refused_do_not_take_every_turn(serve, tmp_path, bad_files):
+    class Files(Recorder):
+        def parse(self, response):
+            self.responses.append(response)
+            yield {"file_urls": [response.urljoin(f"/file/{n}") for n in range(bad_files)]}
+
+    site = serve(lambda hit: slow_down(5) if "file" in hit.path else Reply(delay=0.2))
+    spider = await crawl(
+        [post(site, str(n)) for n in range(12)],
+        Files,
+        ITEM_PIPELINES={FilesPipeline: 1},
+        FILES_STORE=str(tmp_path),
+        CONCURRENT_REQUESTS_PER_DOMAIN=1,
+        **USUAL,
+    )
+    assert len(spider.responses) == 12
+
+
 @pytest.mark.parametrize(("error", "pages"), [(KeyError, 1), (IgnoreRequest, 0)])
 async def test_a_refusal_that_a_middleware_chokes_on_is_retried(serve, error, pages):
     class Parsing:

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from scrapy import Request
 from scrapy.crawler import Crawler
+from twisted.internet.defer import Deferred
 
 from scrapy_pushback.adapter import engine
 from scrapy_pushback.core import clock
@@ -54,7 +55,9 @@ class Dispatch:
         self._lookahead = _LOOKAHEAD * (concurrency or 16)
         self._claims: dict[Blocker, _Claims] = {}
         self._claimed: dict[Request, list[Blocker]] = {}
+        self._behind_queue: dict[str, list[tuple[Route, Deferred[None]]]] = {}
         self.queues: list[ReadyQueue] = []
+        parking.on_poll.append(self._end_vain_waits)
         gate.on_arrival.append(self.unclaim)
         gate.on_review.append(self._review)
         scopes.on_rules_changed.append(self.review_all)
@@ -90,6 +93,33 @@ class Dispatch:
                 del self._claims[blocker]
         for name, _ in claimed:
             self._review(name)
+            if name in self._behind_queue:
+                self._end_waits(name)
+
+    async def wait_behind_queue(self, request: Request) -> None:
+        """Let one queued request go ahead of a retry that does not pass the scheduler.
+
+        Otherwise a file that always fails would be first at the gate for every turn.
+        """
+        route = self._router.queue_route(request)
+        if self._has_queued(route):
+            turn: Deferred[None] = Deferred()
+            self._behind_queue.setdefault(route.scope, []).append((route, turn))
+            await self._parking.wait(request, turn)
+
+    def _has_queued(self, route: Route) -> bool:
+        is_queued = any(route in queue.counts for queue in self.queues)
+        return is_queued and engine.would_take_requests(self._crawler)
+
+    def _end_vain_waits(self) -> None:
+        for name, waits in list(self._behind_queue.items()):
+            if not all(self._has_queued(route) for route, _ in waits):
+                self._end_waits(name)
+
+    def _end_waits(self, name: str) -> None:
+        for _, turn in self._behind_queue.pop(name, ()):
+            if not turn.called:
+                turn.callback(None)
 
     @property
     def has_claims(self) -> bool:

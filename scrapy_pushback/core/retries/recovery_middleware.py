@@ -41,12 +41,14 @@ class RecoveryMiddleware:
         if state.last_failure:  # A middleware of the user's has retried it.
             self._retrier.count_retry(request, request)
         self._cache.skip_copy_if_retry(request)
-        if state.not_before and (wait := state.not_before - clock.now()) > 0:
-            self._dispatch.unclaim(request)
-            try:
+        try:
+            if state.not_before and (wait := state.not_before - clock.now()) > 0:
+                self._dispatch.unclaim(request)
                 await self._parking.sleep(request, min(wait, state.wait))
-            except Closing:
-                return self._parking.send_back(request)
+            if state.retries and request not in self._scheduled:
+                await self._dispatch.wait_behind_queue(request)
+        except Closing:
+            return self._parking.send_back(request)
         return None
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
