@@ -35,6 +35,14 @@ FEATURES: dict[str, Callable[[BaseSettings], bool]] = {
     "report": lambda settings: True,
     "metrics": lambda settings: is_set(settings, "PUSHBACK_METRICS_PORT"),
 }
+# No setting of ours turns these on, so a crawl can do without them.
+_NOT_ASKED_FOR = {"browser", "report"}
+
+
+def _hand_back_job(crawler: Crawler) -> None:
+    module = "scrapy_pushback.features.jobs"
+    if FEATURES["jobs"](crawler.settings) and find_spec(module):
+        import_module(module).hand_back(crawler)
 
 
 class PushbackThrottle:
@@ -43,8 +51,8 @@ class PushbackThrottle:
     released_path = "scrapy_pushback.throttle.PushbackThrottle"
 
     def __init__(self, crawler: Crawler) -> None:
-        if crawler.settings.get("JOBDIR") and not read_flag(crawler.settings, "PUSHBACK_ENABLED"):
-            import_module("scrapy_pushback.features.jobs").hand_back(crawler)
+        if not read_flag(crawler.settings, "PUSHBACK_ENABLED"):
+            _hand_back_job(crawler)
         require_enabled(crawler)
         check_scrapy()
         config = read_config(crawler.settings, crawler.spider)
@@ -60,8 +68,13 @@ class PushbackThrottle:
         module = f"scrapy_pushback.features.{name}"
         if find_spec(module):
             self._parts.append(import_module(module).install(self._core))
-        else:
+        elif name in _NOT_ASKED_FOR:
             logger.warning("%s is not installed, so the crawl goes on without it", module)
+        else:
+            raise ValueError(
+                f"The settings ask for {module}, which this copy of scrapy-pushback lacks. "
+                "Install the whole package, or remove the setting that turns that feature on."
+            )
 
     @classmethod
     def from_crawler(cls, crawler: Crawler) -> PushbackThrottle:

@@ -9,9 +9,11 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from scrapy.commands import ScrapyCommand
 from scrapy.exceptions import UsageError
+from scrapy.settings import BaseSettings
 from scrapy.spiderloader import get_spider_loader
 from scrapy.utils.misc import load_object
 
@@ -23,6 +25,14 @@ _PLACES = {
     "JOBDIR": "jobs.job_scopes.JobPlace",
     "PUSHBACK_REDIS_URL": "fleet.redis_place.RedisPlace",
 }
+
+
+def _open_place(setting: str, settings: BaseSettings) -> Any:
+    try:
+        place = load_object(f"scrapy_pushback.features.{_PLACES[setting]}")
+    except ModuleNotFoundError as error:
+        raise ValueError(f"{setting} needs {error.name}, which is not installed.") from None
+    return place(settings)
 
 
 class Command(ScrapyCommand):
@@ -92,8 +102,8 @@ class Command(ScrapyCommand):
                 raise UsageError(f"no spider is named {spider!r}; see `scrapy list`")
             loader.load(spider).update_settings(settings)
         places = [
-            partial(load_object(f"scrapy_pushback.features.{path}"), settings)
-            for setting, path in _PLACES.items()
+            partial(_open_place, setting, settings)
+            for setting in _PLACES
             if is_set(settings, setting)
         ]
         if args[0] == "hosts":
