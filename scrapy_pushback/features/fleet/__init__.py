@@ -1,31 +1,22 @@
-"""Share each host's pace between processes, through Redis."""
+"""Share each host's pace between processes, through Redis.
+
+Begin with worker.py, which says when a request may go. lease_table.py gets it the leases, and
+shared_pace.py is the pace that comes with one. The rest is the way to Redis: membership.py,
+connection.py, script.py and, for what is sent, wire.py.
+"""
 
 from __future__ import annotations
-
-from scrapy.utils.misc import load_object
 
 from scrapy_pushback.core.services import Core
 from scrapy_pushback.features.fleet.connection import Connection, OtherProtocol
 from scrapy_pushback.features.fleet.server import Server
 from scrapy_pushback.features.fleet.worker import Worker
 
-# What a worker may take from a shared queue, besides one request for each host.
-_SPARE_REQUESTS = 8
-
 
 def install(core: Core) -> Worker:
-    settings = core.crawler.settings
-    server = Server(settings)
+    server = Server(core.crawler.settings)
     _check(server)
-    scheduler = load_object(settings["SCHEDULER"])
-    shares_queue = any(cls.__module__.startswith("scrapy_redis.") for cls in scheduler.__mro__)
-    worker = Worker(core.crawler, core.scopes, core.router, core.gate, core.decisions, server)
-    worker.spare_requests = _SPARE_REQUESTS if shares_queue else None
-    core.hooks.sharing = worker
-    core.hooks.rule_changed.append(worker.rules.changed)
-    core.hooks.corrected.append(worker.corrected)
-    core.hooks.forgotten.append(worker.forget)
-    return worker
+    return Worker(core, server)
 
 
 def _check(server: Server) -> None:

@@ -13,10 +13,9 @@ from scrapy.utils.asyncio import call_later
 
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.download import Download
-from scrapy_pushback.core.gate import DEPARTURE_CHECK, Gate
-from scrapy_pushback.core.recording import Decisions
+from scrapy_pushback.core.gate import DEPARTURE_CHECK
 from scrapy_pushback.core.scopes.names import kind_of
-from scrapy_pushback.core.scopes.registry import Scopes
+from scrapy_pushback.core.services import Core
 from scrapy_pushback.features.fleet.membership import Membership
 from scrapy_pushback.features.fleet.pace_lease import PaceLease
 from scrapy_pushback.features.fleet.script import KNOWLEDGE_TTL, PACE_TTL, Operation
@@ -31,10 +30,8 @@ _ASK_AGAIN_AFTER = 15.0
 
 
 class LeaseTable:
-    def __init__(
-        self, scopes: Scopes, gate: Gate, decisions: Decisions, fleet: Membership, redis: RedisClock
-    ) -> None:
-        self._scopes, self._gate, self._decisions = scopes, gate, decisions
+    def __init__(self, core: Core, fleet: Membership, redis: RedisClock) -> None:
+        self._scopes, self._gate, self._decisions = core.scopes, core.gate, core.decisions
         self._fleet, self._clock = fleet, redis
         self._leases: dict[str, PaceLease] = {}
         self._active: set[PaceLease] = set()

@@ -9,28 +9,23 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from scrapy_pushback.core.recording import Decisions
 from scrapy_pushback.core.scopes.names import is_limit_rule
+from scrapy_pushback.core.services import Core
 from scrapy_pushback.features.fleet.script import KNOWLEDGE_TTL, Operation
 
 
 class SharedRules:
-    def __init__(
-        self,
-        rules: Mapping[str, Any],
-        apply: Callable[[str, Any], object],
-        submit: Callable[[Operation], None],
-        decisions: Decisions,
-    ) -> None:
-        self._rules, self._apply, self._submit = rules, apply, submit
-        self._decisions = decisions
+    def __init__(self, core: Core, submit: Callable[[Operation], None]) -> None:
+        self._rules, self._apply = core.scopes.rules, core.router.apply_rule
+        self._decisions, self._submit = core.decisions, submit
         self._unconfirmed: dict[str, Any] = {}
         """Our changes that have not come back from Redis yet."""
+        core.hooks.rule_changed.append(self._changed)
 
-    def changed(self, key: str, value: Any) -> None:
+    def _changed(self, key: str, value: Any) -> None:
         self._unconfirmed[key] = value
         self._send("set", key, value)
 

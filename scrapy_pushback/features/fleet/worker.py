@@ -17,16 +17,13 @@ import math
 from typing import Any
 
 from scrapy import signals
-from scrapy.crawler import Crawler
 from scrapy.utils.asyncio import create_looping_call
+from scrapy.utils.misc import load_object
 
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.download import Download
-from scrapy_pushback.core.gate import Gate
-from scrapy_pushback.core.recording import Decisions
 from scrapy_pushback.core.route import Route
-from scrapy_pushback.core.scopes.registry import Scopes
-from scrapy_pushback.core.scopes.router import Router
+from scrapy_pushback.core.services import Core
 from scrapy_pushback.features.fleet.lease_table import LeaseTable
 from scrapy_pushback.features.fleet.membership import Membership
 from scrapy_pushback.features.fleet.pace_lease import PaceLease
@@ -34,6 +31,8 @@ from scrapy_pushback.features.fleet.server import Server
 from scrapy_pushback.features.fleet.shared_rules import SharedRules
 from scrapy_pushback.pacing.pace import HostPace
 
+# What a worker may take from a shared queue, besides one request for each host.
+_SPARE_REQUESTS = 8
 # Both in seconds.
 _TICK = 0.5
 # If Redis has lost its keys, the other workers need this long to publish their holds again.
@@ -41,22 +40,19 @@ _QUIET_AFTER_REJOINING = 0.25
 
 
 class Worker:
-    def __init__(
-        self,
-        crawler: Crawler,
-        scopes: Scopes,
-        router: Router,
-        gate: Gate,
-        decisions: Decisions,
-        server: Server,
-    ) -> None:
-        self.spare_requests: int | None = None
-        self._fleet = fleet = Membership(crawler, decisions, server, self)
-        self._leases = LeaseTable(scopes, gate, decisions, fleet, server.clock)
-        self.rules = SharedRules(scopes.rules, router.apply_rule, fleet.submit, decisions)
+    def __init__(self, core: Core, server: Server) -> None:
+        scheduler = load_object(core.crawler.settings["SCHEDULER"])
+        shares_queue = any(cls.__module__.startswith("scrapy_redis.") for cls in scheduler.__mro__)
+        self.spare_requests = _SPARE_REQUESTS if shares_queue else None
+        self._fleet = Membership(core.crawler, core.decisions, server, self)
+        self._leases = LeaseTable(core, self._fleet, server.clock)
+        self._rules = SharedRules(core, self._fleet.submit)
         self._ticker = create_looping_call(self._tick)
-        crawler.signals.connect(self._spider_opened, signals.spider_opened)
-        crawler.signals.connect(self._spider_closed, signals.spider_closed)
+        core.hooks.sharing = self
+        core.hooks.corrected.append(self._corrected)
+        core.hooks.forgotten.append(self._leases.remove)
+        core.crawler.signals.connect(self._spider_opened, signals.spider_opened)
+        core.crawler.signals.connect(self._spider_closed, signals.spider_closed)
 
     # The core's hooks
 
@@ -105,12 +101,9 @@ class Worker:
     def reviewed(self, name: str) -> None:
         self._leases.reviewed(name)
 
-    def corrected(self, name: str, *times: float) -> None:
+    def _corrected(self, name: str, *times: float) -> None:
         self._leases[name].pace.record("corrected", *times)
         self._leases.sync(name)
-
-    def forget(self, name: str) -> None:
-        self._leases.remove(name)
 
     def _due_with_main_leases(
         self, scope: PaceLease, host: PaceLease, due: float, now: float
@@ -128,12 +121,12 @@ class Worker:
 
     def receive(self, kind: str, *details: Any) -> None:
         if kind == "rules":
-            self.rules.receive(*details)
+            self._rules.receive(*details)
         else:
             self._leases.receive(kind, *details)
 
     def joined(self) -> None:
-        self.rules.joined()
+        self._rules.joined()
 
     def workers_left(self) -> None:
         self._leases.workers_left()

@@ -1,4 +1,8 @@
-"""A JOBDIR that survives any crash."""
+"""A JOBDIR that survives any crash.
+
+Begin with job.py, which is one run, and scheduler.py, which is how requests enter and leave
+store.py. checkpoints.py has the order of writing that makes a crash safe.
+"""
 
 from __future__ import annotations
 

@@ -14,12 +14,52 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from scrapy import Request
+
+from scrapy_pushback.core.accounting.endings import Loss, Outcome
 from scrapy_pushback.core.accounting.ledger import Entry, Ledger
 from scrapy_pushback.features.jobs.feeds import Feeds
-from scrapy_pushback.features.jobs.leases import Ended, Leases
 from scrapy_pushback.features.jobs.lost import LostRequests
 from scrapy_pushback.features.jobs.spider_state import StoredState
 from scrapy_pushback.features.jobs.store import Store
+
+
+class Ended(NamedTuple):
+    done: list[int]
+    lost: list[tuple[int, Loss]]
+
+
+class Leases:
+    """The requests that have left the queue, and what the store is to do with each when it ends.
+
+    A request has ended when its callback has returned, its items have passed the pipelines, and
+    the requests that it led to are queued. Its row is then deleted, or marked as lost. The row of
+    one that closing cut short is left as it is, so the next run repeats it.
+    """
+
+    def __init__(self) -> None:
+        self.rows: dict[Request, int] = {}
+        self._ended = Ended([], [])
+
+    def end(self, entry: Entry) -> None:
+        row = self.rows.pop(entry.request, None)
+        if row is None or entry.outcome is Outcome.UNFINISHED:
+            return
+        if entry.loss:
+            self.lose(row, entry.loss)
+        else:
+            self._ended.done.append(row)
+
+    def lose(self, row: int, loss: Loss) -> None:
+        self._ended.lost.append((row, loss))
+
+    def keep_unfinished(self) -> None:
+        """Have the next run repeat every request that has not ended by now."""
+        self.rows.clear()
+
+    def take_ended(self) -> Ended:
+        ended, self._ended = self._ended, Ended([], [])
+        return ended
 
 
 class _Pending(NamedTuple):
@@ -34,14 +74,13 @@ class Checkpoints:
         self,
         store: Store,
         ledger: Ledger,
-        leases: Leases,
         lost: LostRequests,
         feeds: Feeds,
         state: StoredState | None,
     ) -> None:
         self._store = store
         self._ledger = ledger
-        self._leases = leases
+        self.leases = Leases()
         self._lost = lost
         self._feeds = feeds
         self._state = state
@@ -54,7 +93,7 @@ class Checkpoints:
             state = self._state.dump_if_changed() if self._state else None
             entries = self._ledger.entries.values() if state else ()
             waits_for = {entry for entry in entries if entry.result is not None}
-            self._pending = _Pending(state, self._leases.take_ended(), waits_for)
+            self._pending = _Pending(state, self.leases.take_ended(), waits_for)
             if waits_for:
                 return
         self.commit()

@@ -27,7 +27,6 @@ from scrapy_pushback.features.jobs import stock_job
 from scrapy_pushback.features.jobs.checkpoints import Checkpoints
 from scrapy_pushback.features.jobs.feeds import Feeds
 from scrapy_pushback.features.jobs.job_scopes import JobScopes
-from scrapy_pushback.features.jobs.leases import Leases
 from scrapy_pushback.features.jobs.lost import LostRequests
 from scrapy_pushback.features.jobs.plan import Plan
 from scrapy_pushback.features.jobs.serialization import dump
@@ -59,7 +58,6 @@ class Job:
         self.plan = plan
         self.store = store
         self.ledger = accounting.ledger
-        self.leases = Leases()
         self.lost = LostRequests(store)
         self.failure: Exception | None = None
         self.is_open = True
@@ -77,9 +75,8 @@ class Job:
         self._load(accounting, after_crash=after_crash)
         self.suspects = Suspects(store, after_crash=after_crash)
         self.state = StoredState(crawler, store) if plan.keeps_state else None
-        self.checkpoints = Checkpoints(
-            store, self.ledger, self.leases, self.lost, self._feeds, self.state
-        )
+        self.checkpoints = Checkpoints(store, self.ledger, self.lost, self._feeds, self.state)
+        self.leases = self.checkpoints.leases
         self.checkpoints.on_commit.append(self._scopes.save_clock)
         self.ledger.on_end.append(self._ended)
         if after_crash or self.suspects.to_run_alone:
