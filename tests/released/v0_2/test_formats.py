@@ -167,6 +167,14 @@ async def test_a_jobs_lost_request_is_fetched_again(run):
     assert spider.stats["pushback/job/kept"] == 10
 
 
+@in_the_job
+async def test_a_killed_job_is_handed_back_to_stock_scrapy(run):
+    spider = await run.crawl(urls("api.example", 3), PUSHBACK_ENABLED=False)
+    assert len(spider.responses) == 10
+    assert spider.state["pages"] > 1000
+    assert spider.stats["dupefilter/filtered"] == 3
+
+
 def test_a_decision_log_is_reported(tmp_path):
     command = [sys.executable, "-m", "scrapy", "pushback", "report", FIXTURES / "decisions.jsonl"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
