@@ -10,7 +10,7 @@ from types import FunctionType, ModuleType
 
 from scrapy.crawler import Crawler
 
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.records import Limits
 

@@ -14,10 +14,10 @@ from scrapy_pushback import signals
 
 if TYPE_CHECKING:
     from scrapy_pushback.addon import Addon
-    from scrapy_pushback.core.gate_middleware import PushbackMiddleware
-    from scrapy_pushback.core.robots_txt.robots_middleware import RobotsMiddleware
-    from scrapy_pushback.core.spider_hooks import SlowDown
-    from scrapy_pushback.core.status import Pace
+    from scrapy_pushback.core.gate.middleware import PushbackMiddleware
+    from scrapy_pushback.core.public.spider_hooks import SlowDown
+    from scrapy_pushback.core.public.status import Pace
+    from scrapy_pushback.core.robots.middleware import RobotsMiddleware
     from scrapy_pushback.decisions import Decision
     from scrapy_pushback.exceptions import Blocked, HostUnavailable
     from scrapy_pushback.extension import PushbackThrottle
@@ -54,11 +54,11 @@ _MODULES = {
     "HostUnavailable": "exceptions",
     "JobError": "features.jobs.store",
     "NotRecorded": "features.replay.recordings",
-    "Pace": "core.status",
-    "PushbackMiddleware": "core.gate_middleware",
+    "Pace": "core.public.status",
+    "PushbackMiddleware": "core.gate.middleware",
     "PushbackThrottle": "extension",
-    "RobotsMiddleware": "core.robots_txt.robots_middleware",
-    "SlowDown": "core.spider_hooks",
+    "RobotsMiddleware": "core.robots.middleware",
+    "SlowDown": "core.public.spider_hooks",
     "Stream": "features.streaming.stream",
     "is_resuming": "features.jobs.job",
     "stream": "features.streaming.stream",

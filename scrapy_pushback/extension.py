@@ -12,11 +12,11 @@ from scrapy.settings import BaseSettings
 
 from scrapy_pushback.adapter.components import http_handler_names
 from scrapy_pushback.adapter.contract import check_scrapy
+from scrapy_pushback.core.assembly import Core, require_enabled
 from scrapy_pushback.core.config import is_set, read_config, read_flag
-from scrapy_pushback.core.lifecycle import Lifecycle
-from scrapy_pushback.core.services import Core, require_enabled
-from scrapy_pushback.core.status import Pace
-from scrapy_pushback.core.wiring import complete_settings
+from scrapy_pushback.core.public.status import Pace
+from scrapy_pushback.core.startup.lifecycle import Lifecycle
+from scrapy_pushback.core.startup.wiring import complete_settings
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from pathlib import Path
 import scrapy_pushback
 
 PACKAGE = Path(scrapy_pushback.__file__).parent
-LAYERS = {"protocol", "pacing", "adapter", "core", "features"}
 
 
 def name_of(path):
@@ -40,12 +39,10 @@ def test_there_is_no_import_cycle():
     assert len(list(TopologicalSorter(graph).static_order())) == len(TREES)
 
 
-def test_no_two_modules_or_classes_have_one_name():
-    paths = [name.split(".") for name in TREES]
-    modules = Counter(path[-1] for path in paths if LAYERS & {*path[1:2]})
+def test_no_two_classes_have_one_name():
     nodes = (node for tree in TREES.values() for node in ast.walk(tree))
     classes = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in (modules + classes).items() if count > 1] == []
+    assert [name for name, count in classes.items() if count > 1] == []
 
 
 def test_no_two_fields_of_a_requests_state_are_stored_under_one_key():

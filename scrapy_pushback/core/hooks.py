@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 from scrapy import Request
 
-from scrapy_pushback.core.download import Download
-from scrapy_pushback.core.route import Route
+from scrapy_pushback.core.gate.download import Download
+from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.pacing.pace import HostPace
 
 

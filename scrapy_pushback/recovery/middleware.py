@@ -1,5 +1,5 @@
 """The path under which Scrapy logs this class, and settings may name it."""
 
-from scrapy_pushback.core.retries.recovery_middleware import RecoveryMiddleware
+from scrapy_pushback.core.retries.middlewares import RecoveryMiddleware
 
 __all__ = ["RecoveryMiddleware"]

@@ -3,7 +3,7 @@ from dataclasses import fields, is_dataclass
 
 import pytest
 
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.stored import VERSION, restore, snapshot, take_over
 from tests.support.crawling import crawl

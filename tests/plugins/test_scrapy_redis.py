@@ -1,4 +1,4 @@
-"""scrapy-redis's scheduler in one crawler. tests/fleet has it under several workers."""
+"""scrapy-redis's scheduler in one crawler. tests/features/fleet has it under several workers."""
 
 import pytest
 

@@ -1,2 +1,2 @@
-from tests.fleet.conftest import fleet, redis  # noqa: F401 - fixtures
-from tests.state.conftest import pushback  # noqa: F401 - a fixture
+from tests.features.fleet.conftest import fleet, redis  # noqa: F401 - fixtures
+from tests.features.state.conftest import pushback  # noqa: F401 - a fixture

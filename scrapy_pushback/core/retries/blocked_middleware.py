@@ -7,8 +7,8 @@ from scrapy.http import Response
 from scrapy.spidermiddlewares.httperror import HttpError, HttpErrorMiddleware
 from scrapy.utils.deprecate import argument_is_required
 
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.retries.refusals import clear_refusal_flag, is_refused
-from scrapy_pushback.core.services import Core
 
 
 class BlockedMiddleware:

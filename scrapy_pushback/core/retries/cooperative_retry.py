@@ -14,9 +14,9 @@ from scrapy import Request
 from scrapy.downloadermiddlewares.retry import RetryMiddleware
 from scrapy.http import Response
 
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.retries.policy import is_from_the_shell
 from scrapy_pushback.core.retries.retrier import Retrier
-from scrapy_pushback.core.services import Core
 
 T = TypeVar("T")
 

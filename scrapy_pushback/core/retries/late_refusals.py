@@ -13,11 +13,11 @@ from scrapy import Request
 from scrapy.http import Response
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.parking import Closing, Parking
+from scrapy_pushback.core.queue.parking import Closing, Parking
 from scrapy_pushback.core.retries.refusals import flag_refusal
-from scrapy_pushback.core.retries.retry_state import LastFailure, RetryState
-from scrapy_pushback.core.route import route_of
+from scrapy_pushback.core.retries.state import LastFailure, RetryState
 from scrapy_pushback.core.scopes.registry import Scopes
+from scrapy_pushback.core.scopes.route import route_of
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.records import AtFault
 from scrapy_pushback.protocol.verdict import Verdict

@@ -10,8 +10,8 @@ from scrapy.http.request import NO_CALLBACK
 from twisted.internet.defer import Deferred
 
 from scrapy_pushback.core.config import SLOW_DOWN_RETRIES, Config
-from scrapy_pushback.core.redirects import RedirectState
-from scrapy_pushback.core.retries.retry_state import LastFailure, RetryState
+from scrapy_pushback.core.request.redirects import RedirectState
+from scrapy_pushback.core.retries.state import LastFailure, RetryState
 from scrapy_pushback.pacing.records import AtFault
 from scrapy_pushback.protocol.verdict import SLOW_DOWN_CODES, Verdict
 

@@ -7,13 +7,13 @@ from scrapy.http import Response
 
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.config import SLOW_DOWN_RETRIES
-from scrapy_pushback.core.controls import ControlState
-from scrapy_pushback.core.delays import hold_back
-from scrapy_pushback.core.download import Download
-from scrapy_pushback.core.overrides import override_meta
-from scrapy_pushback.core.redirects import remember_origin
-from scrapy_pushback.core.request_state import FetchState
-from scrapy_pushback.core.retries.retry_state import LastFailure, RetryState
+from scrapy_pushback.core.gate.download import Download
+from scrapy_pushback.core.learning.controls import ControlState
+from scrapy_pushback.core.request.delays import hold_back
+from scrapy_pushback.core.request.overrides import override_meta
+from scrapy_pushback.core.request.redirects import remember_origin
+from scrapy_pushback.core.request.state import FetchState
+from scrapy_pushback.core.retries.state import LastFailure, RetryState
 from scrapy_pushback.pacing.records import Reaction
 from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
 

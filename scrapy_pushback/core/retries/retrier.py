@@ -16,22 +16,22 @@ from scrapy.utils.response import response_status_message
 
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.config import Config
-from scrapy_pushback.core.downloads import Downloads
+from scrapy_pushback.core.gate.tracker import Downloads
 from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.overrides import past_the_dupefilter, undo_overrides
-from scrapy_pushback.core.recording import Decisions
-from scrapy_pushback.core.redirects import first_of_chain
-from scrapy_pushback.core.request_state import FetchState, copy_state
+from scrapy_pushback.core.public.decisions import Decisions
+from scrapy_pushback.core.public.spider_hooks import RetryBlockedRequest
+from scrapy_pushback.core.request.overrides import past_the_dupefilter, undo_overrides
+from scrapy_pushback.core.request.redirects import first_of_chain
+from scrapy_pushback.core.request.state import FetchState, copy_state
 from scrapy_pushback.core.retries.policy import RetryPolicy
 from scrapy_pushback.core.retries.refusals import (
     is_our_own,
     refusal_in,
     why_refused,
 )
-from scrapy_pushback.core.retries.retry_state import LastFailure, RetryState
-from scrapy_pushback.core.route import route_of
+from scrapy_pushback.core.retries.state import LastFailure, RetryState
 from scrapy_pushback.core.scopes.registry import Scopes
-from scrapy_pushback.core.spider_hooks import RetryBlockedRequest
+from scrapy_pushback.core.scopes.route import route_of
 from scrapy_pushback.exceptions import Blocked, HostUnavailable
 from scrapy_pushback.pacing.records import Action, AtFault, Step
 from scrapy_pushback.protocol.verdict import Verdict

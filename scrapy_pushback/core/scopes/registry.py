@@ -10,9 +10,9 @@ from typing import Any
 
 from scrapy_pushback.core.config import Config
 from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.recording import Decisions
-from scrapy_pushback.core.route import Route
+from scrapy_pushback.core.public.decisions import Decisions
 from scrapy_pushback.core.scopes.names import kind_of, subject_of
+from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.core.scopes.stated_limits import Pattern, StatedLimits, parse_rates
 from scrapy_pushback.exceptions import HostUnavailable
 from scrapy_pushback.pacing.budget import Budget, Rate

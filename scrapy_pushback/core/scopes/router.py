@@ -23,10 +23,9 @@ from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.adapter.engine import has_own_downloader_method, slot_key
 from scrapy_pushback.core.config import scope_of_slot
-from scrapy_pushback.core.download import Download
+from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.request_state import FetchState
-from scrapy_pushback.core.route import UNPACED, Route, port_of, route_of
+from scrapy_pushback.core.request.state import FetchState
 from scrapy_pushback.core.scopes.named_quotas import NamedQuotas
 from scrapy_pushback.core.scopes.names import (
     account_label,
@@ -35,6 +34,7 @@ from scrapy_pushback.core.scopes.names import (
     subject_of,
 )
 from scrapy_pushback.core.scopes.registry import Scopes
+from scrapy_pushback.core.scopes.route import UNPACED, Route, port_of, route_of
 from scrapy_pushback.core.scopes.stated_limits import parse_pattern, parse_rates
 from scrapy_pushback.protocol.domains import site_of
 from scrapy_pushback.protocol.paths import section_of

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from scrapy_pushback.core.download import Download
+from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.recording import Decisions
+from scrapy_pushback.core.public.decisions import Decisions
 from scrapy_pushback.core.scopes.registry import Scopes, utc_words
 from scrapy_pushback.pacing.pace import COLD_AFTER
 from scrapy_pushback.pacing.records import Action, Step

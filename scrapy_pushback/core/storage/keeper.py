@@ -21,10 +21,10 @@ from typing import Any
 from scrapy import Request
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.download import Download
-from scrapy_pushback.core.route import Route
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.scopes.names import is_limit_rule
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.core.storage.database import STORE_ERRORS
 from scrapy_pushback.core.storage.entries import ScopeStore, StoreBusy, entries_of
 from scrapy_pushback.decisions import Decision

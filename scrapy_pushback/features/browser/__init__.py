@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.features.browser.browser_downloads import BrowserDownloads
 
 

@@ -15,9 +15,9 @@ from scrapy_pushback.adapter.meta_keys import has_own_proxy
 from scrapy_pushback.adapter.playwright import browser_handler
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.config import read_proxy_encoding
-from scrapy_pushback.core.download import BrowserUse, Download
+from scrapy_pushback.core.gate.download import BrowserUse, Download
 from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.parking import Parking
+from scrapy_pushback.core.queue.parking import Parking
 from scrapy_pushback.features.browser.contexts import DEFAULT_CONTEXT, Context, Contexts
 from scrapy_pushback.features.browser.navigations import Navigations
 from scrapy_pushback.features.browser.pages import close_page, discard_page

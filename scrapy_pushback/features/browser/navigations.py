@@ -23,9 +23,9 @@ from scrapy.http import HtmlResponse, Response
 from scrapy.utils.misc import load_object
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.answers import answer_in
-from scrapy_pushback.core.download import Download
-from scrapy_pushback.core.overrides import override_meta
+from scrapy_pushback.core.gate.answers import answer_in
+from scrapy_pushback.core.gate.download import Download
+from scrapy_pushback.core.request.overrides import override_meta
 from scrapy_pushback.protocol.verdict import REFUSALS
 
 _HIDES_A_RESPONSE = re.compile("net::ERR_(HTTP_RESPONSE_CODE_FAILURE|INVALID_AUTH_CREDENTIALS)")

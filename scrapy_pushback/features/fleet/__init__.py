@@ -7,7 +7,7 @@ connection.py, script.py and, for what is sent, wire.py.
 
 from __future__ import annotations
 
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.features.fleet.connection import Connection, OtherProtocol
 from scrapy_pushback.features.fleet.server import Server
 from scrapy_pushback.features.fleet.worker import Worker

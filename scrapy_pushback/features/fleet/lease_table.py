@@ -12,10 +12,10 @@ from typing import Any
 from scrapy.utils.asyncio import call_later
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.download import Download
-from scrapy_pushback.core.gate import DEPARTURE_CHECK
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.gate.download import Download
+from scrapy_pushback.core.gate.gate import DEPARTURE_CHECK
 from scrapy_pushback.core.scopes.names import kind_of
-from scrapy_pushback.core.services import Core
 from scrapy_pushback.features.fleet.membership import Membership
 from scrapy_pushback.features.fleet.pace_lease import PaceLease
 from scrapy_pushback.features.fleet.script import KNOWLEDGE_TTL, PACE_TTL, Operation

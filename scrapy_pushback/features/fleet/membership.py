@@ -14,7 +14,7 @@ from scrapy.utils.asyncio import CallLaterResult, call_later, is_asyncio_availab
 
 from scrapy_pushback.adapter.runtime import run_in_thread
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.recording import Decisions
+from scrapy_pushback.core.public.decisions import Decisions
 from scrapy_pushback.features.fleet.connection import MEMBER_TTL, Connection
 from scrapy_pushback.features.fleet.fallback import Fallback
 from scrapy_pushback.features.fleet.script import Operation

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from scrapy.utils.asyncio import CallLaterResult
 
-from scrapy_pushback.core.download import Download
+from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.features.fleet.shared_pace import SharedPace
 
 # All in seconds.

@@ -12,8 +12,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.scopes.names import is_limit_rule
-from scrapy_pushback.core.services import Core
 from scrapy_pushback.features.fleet.script import KNOWLEDGE_TTL, Operation
 
 

@@ -21,9 +21,9 @@ from scrapy.utils.asyncio import create_looping_call
 from scrapy.utils.misc import load_object
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.download import Download
-from scrapy_pushback.core.route import Route
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.gate.download import Download
+from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.features.fleet.lease_table import LeaseTable
 from scrapy_pushback.features.fleet.membership import Membership
 from scrapy_pushback.features.fleet.pace_lease import PaceLease

@@ -13,7 +13,7 @@ from pathlib import Path
 from scrapy.crawler import Crawler
 
 from scrapy_pushback.adapter.components import add_outermost, override
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.storage.database import STORE_ERRORS
 from scrapy_pushback.features.jobs import stock_job
 from scrapy_pushback.features.jobs.job import Job

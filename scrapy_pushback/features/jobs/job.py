@@ -15,12 +15,12 @@ from scrapy.utils.asyncio import create_looping_call
 
 from scrapy_pushback.adapter.engine import close_spider_soon, is_closing
 from scrapy_pushback.adapter.observers import write_files_atomically
-from scrapy_pushback.core.accounting import Accounting
-from scrapy_pushback.core.accounting.endings import Outcome, ending_of
-from scrapy_pushback.core.accounting.ledger import Entry
-from scrapy_pushback.core.accounting.outages import MOST_KNOWN_HOSTS
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.ledger import Accounting
+from scrapy_pushback.core.ledger.endings import Outcome, ending_of
+from scrapy_pushback.core.ledger.ledger import Entry
+from scrapy_pushback.core.retries.outages import MOST_KNOWN_HOSTS
 from scrapy_pushback.core.retries.refusals import is_our_own
-from scrapy_pushback.core.services import Core
 from scrapy_pushback.core.storage.keeper import Keeper
 from scrapy_pushback.decisions import Decision
 from scrapy_pushback.features.jobs import stock_job

@@ -18,7 +18,7 @@ from scrapy import Spider
 from scrapy.settings import BaseSettings
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.delays import hold_back
+from scrapy_pushback.core.request.delays import hold_back
 from scrapy_pushback.core.storage.database import STORE_ERRORS
 from scrapy_pushback.core.storage.entries import StoredEntry, clock_offset
 from scrapy_pushback.core.storage.places import FilePlace

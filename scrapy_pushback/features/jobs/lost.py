@@ -10,11 +10,11 @@ from collections import Counter
 
 from scrapy import Request
 
-from scrapy_pushback.core.accounting.endings import Loss
-from scrapy_pushback.core.overrides import undo_overrides
-from scrapy_pushback.core.redirects import RedirectState, first_of_chain
-from scrapy_pushback.core.request_state import begin_fetch, end_fetch
-from scrapy_pushback.core.retries.retry_state import RetryState
+from scrapy_pushback.core.ledger.endings import Loss
+from scrapy_pushback.core.request.overrides import undo_overrides
+from scrapy_pushback.core.request.redirects import RedirectState, first_of_chain
+from scrapy_pushback.core.request.state import begin_fetch, end_fetch
+from scrapy_pushback.core.retries.state import RetryState
 from scrapy_pushback.features.jobs.store import Store
 
 # The highest row that existed when the retrying of lost requests began, or 0 if it is not going

@@ -13,7 +13,7 @@ from scrapy.utils.misc import load_object
 
 from scrapy_pushback.adapter.components import is_enabled_as_is
 from scrapy_pushback.core.config import read_flag
-from scrapy_pushback.core.queueing.priority_queue import DueHostQueue
+from scrapy_pushback.core.queue.priority_queue import DueHostQueue
 from scrapy_pushback.features.jobs.stored_queue import QueueOrder, read_order
 
 

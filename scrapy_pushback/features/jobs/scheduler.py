@@ -14,10 +14,10 @@ from scrapy.utils.misc import build_from_crawler, load_object
 from twisted.internet.defer import Deferred
 
 from scrapy_pushback.adapter import patches
-from scrapy_pushback.core.accounting.endings import Loss
-from scrapy_pushback.core.queueing.priority_queue import DueHostQueue
-from scrapy_pushback.core.queueing.routing import Routing
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.ledger.endings import Loss
+from scrapy_pushback.core.queue.due_queue import Routing
+from scrapy_pushback.core.queue.priority_queue import DueHostQueue
 from scrapy_pushback.features.jobs.dupefilter import StoredDupeFilter
 from scrapy_pushback.features.jobs.job import Job, job_of
 from scrapy_pushback.features.jobs.opening import Opening

@@ -28,8 +28,8 @@ from scrapy.utils.httpobj import urlparse_cached
 from scrapy.utils.misc import load_object
 
 from scrapy_pushback.adapter.engine import slot_directory
-from scrapy_pushback.core.overrides import undo_overrides
-from scrapy_pushback.core.route import route_of
+from scrapy_pushback.core.request.overrides import undo_overrides
+from scrapy_pushback.core.scopes.route import route_of
 from scrapy_pushback.features.jobs import spider_state
 from scrapy_pushback.features.jobs.lost import LostRequests
 from scrapy_pushback.features.jobs.plan import Plan

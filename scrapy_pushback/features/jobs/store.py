@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from scrapy_pushback.core.route import Route
+from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.core.storage.database import (
     NewerFormat,
     Schema,

@@ -9,9 +9,9 @@ from scrapy.crawler import Crawler
 from scrapy.settings import BaseSettings
 from scrapy.utils.misc import load_object
 
-from scrapy_pushback.core.queueing.dispatch import Dispatch
-from scrapy_pushback.core.queueing.routing import MOST_MOVES, Routing
-from scrapy_pushback.core.route import Route
+from scrapy_pushback.core.queue.dispatch import Dispatch
+from scrapy_pushback.core.queue.due_queue import MOST_MOVES, Routing
+from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.features.jobs.lost import LostRequests
 from scrapy_pushback.features.jobs.serialization import dump_request, load_request
 from scrapy_pushback.features.jobs.store import Store

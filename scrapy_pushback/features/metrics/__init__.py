@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.assembly import Core
 
 
 def install(core: Core) -> object:

@@ -15,7 +15,7 @@ from scrapy.utils.asyncio import create_looping_call
 
 from scrapy_pushback.adapter.runtime import run_in_thread
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.decisions import Decision
 from scrapy_pushback.features.metrics.families import Families
 from scrapy_pushback.features.metrics.labels import Labels

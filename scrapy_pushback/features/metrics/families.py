@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from prometheus_client import Metric
 
-from scrapy_pushback.core.status import Pace
+from scrapy_pushback.core.public.status import Pace
 
 _COUNTERS = {
     "downloads": "Downloads that ended, retries and redirects included.",

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from scrapy_pushback.core.ledger.tally import Counts
 from scrapy_pushback.core.scopes.names import kind_of
-from scrapy_pushback.core.tally import Counts
 
 FIRST_SCOPES = 100
 """This many scopes get a label just by being crawled."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from scrapy_pushback.adapter.components import MIDDLEWARES, add_component, position
-from scrapy_pushback.core.gate_middleware import PushbackMiddleware
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.gate.middleware import PushbackMiddleware
 from scrapy_pushback.features.proxies.proxy_middleware import IdentityMiddleware
 from scrapy_pushback.features.proxies.proxy_settings import read_proxy_settings
 

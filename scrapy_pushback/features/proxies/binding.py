@@ -13,9 +13,9 @@ from scrapy import Request
 
 from scrapy_pushback.adapter.meta_keys import forget_environment_proxy
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.download import Download
-from scrapy_pushback.core.overrides import override_meta
-from scrapy_pushback.core.request_state import Field, RequestState
+from scrapy_pushback.core.gate.download import Download
+from scrapy_pushback.core.request.overrides import override_meta
+from scrapy_pushback.core.request.state import Field, RequestState
 from scrapy_pushback.features.proxies.pool import Pool
 from scrapy_pushback.features.proxies.sites import Session, Site
 from scrapy_pushback.protocol.proxy_url import Proxy

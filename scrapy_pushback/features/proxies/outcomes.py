@@ -8,10 +8,10 @@ from scrapy.http import Response
 
 from scrapy_pushback.adapter.faults import Fault, fault_of
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.download import Download
-from scrapy_pushback.core.recording import Decisions
-from scrapy_pushback.core.redirects import RedirectState
-from scrapy_pushback.core.request_state import FetchState
+from scrapy_pushback.core.gate.download import Download
+from scrapy_pushback.core.public.decisions import Decisions
+from scrapy_pushback.core.request.redirects import RedirectState
+from scrapy_pushback.core.request.state import FetchState
 from scrapy_pushback.features.proxies.binding import DIRECT, ProxyBinding, ProxyState
 from scrapy_pushback.features.proxies.pool import Pool
 from scrapy_pushback.features.proxies.proxy_attribution import Page

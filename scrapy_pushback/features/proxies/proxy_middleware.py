@@ -12,13 +12,13 @@ from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.adapter.meta_keys import has_own_proxy
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.download import Download
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.hooks import StartOver
-from scrapy_pushback.core.overrides import override_meta
-from scrapy_pushback.core.request_state import FetchState
+from scrapy_pushback.core.request.overrides import override_meta
+from scrapy_pushback.core.request.state import FetchState
 from scrapy_pushback.core.retries.policy import is_repeatable
-from scrapy_pushback.core.route import WEB_SCHEMES
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.scopes.route import WEB_SCHEMES
 from scrapy_pushback.features.proxies.binding import (
     DIRECT,
     ProxyBinding,

@@ -13,11 +13,11 @@ from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.parking import Closing, Parking
-from scrapy_pushback.core.recording import Decisions
-from scrapy_pushback.core.request_state import FetchState
-from scrapy_pushback.core.route import route_of
-from scrapy_pushback.core.spider_hooks import SessionRenewed
+from scrapy_pushback.core.public.decisions import Decisions
+from scrapy_pushback.core.public.spider_hooks import SessionRenewed
+from scrapy_pushback.core.queue.parking import Closing, Parking
+from scrapy_pushback.core.request.state import FetchState
+from scrapy_pushback.core.scopes.route import route_of
 from scrapy_pushback.exceptions import HostUnavailable
 from scrapy_pushback.features.proxies.binding import ProxyState
 from scrapy_pushback.features.proxies.pool import Pool

@@ -14,10 +14,10 @@ from scrapy.extensions.httpcache import DummyPolicy, RFC2616Policy
 from scrapy.utils.misc import load_object
 
 from scrapy_pushback.adapter.components import MIDDLEWARES, add_component, override, position
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.config import bad_setting
-from scrapy_pushback.core.gate_middleware import PushbackMiddleware
+from scrapy_pushback.core.gate.middleware import PushbackMiddleware
 from scrapy_pushback.core.hooks import CacheTraits
-from scrapy_pushback.core.services import Core
 from scrapy_pushback.features.replay.recordings import USERS_STORAGE, Recordings, ReplayMiddleware
 
 

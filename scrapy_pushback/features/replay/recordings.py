@@ -16,11 +16,11 @@ from scrapy.utils.misc import load_object
 
 from scrapy_pushback.adapter.engine import slot_key
 from scrapy_pushback.adapter.meta_keys import is_excluded_from_cache
-from scrapy_pushback.core.redirects import first_of_chain
-from scrapy_pushback.core.request_state import FetchState
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.request.redirects import first_of_chain
+from scrapy_pushback.core.request.state import FetchState
 from scrapy_pushback.core.retries.refusals import refusal_in
-from scrapy_pushback.core.route import route_of
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.scopes.route import route_of
 from scrapy_pushback.pacing.records import Action, Step
 from scrapy_pushback.protocol.masking import mask_url
 from scrapy_pushback.protocol.verdict import Verdict

@@ -9,8 +9,8 @@ from __future__ import annotations
 from scrapy import Spider, signals
 from scrapy.utils.asyncio import CallLaterResult, call_later, create_looping_call
 
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.config import is_set
-from scrapy_pushback.core.services import Core
 from scrapy_pushback.features.report.sampler import INTERVAL, Sampler
 from scrapy_pushback.features.report.status_line import Status
 

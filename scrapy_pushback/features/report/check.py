@@ -15,12 +15,12 @@ from twisted.python.failure import Failure
 
 from scrapy_pushback.adapter.components import MIDDLEWARES, add_component, override, position
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.config import DEFAULTS
-from scrapy_pushback.core.request_state import FetchState
-from scrapy_pushback.core.robots_txt.robots_middleware import RobotsMiddleware
-from scrapy_pushback.core.route import route_of
+from scrapy_pushback.core.request.state import FetchState
+from scrapy_pushback.core.robots.middleware import RobotsMiddleware
 from scrapy_pushback.core.scopes.names import kind_of, subject_of
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.scopes.route import route_of
 from scrapy_pushback.decisions import Decision
 from scrapy_pushback.exceptions import HostUnavailable
 from scrapy_pushback.features.report.hints import setting_behind

@@ -13,8 +13,8 @@ from scrapy.crawler import CrawlerProcessBase
 from scrapy.exceptions import UsageError
 from scrapy.utils.spider import spidercls_for_request
 
-from scrapy_pushback.core.route import UNPACED, route_of
 from scrapy_pushback.core.scopes.names import host_of
+from scrapy_pushback.core.scopes.route import UNPACED, route_of
 from scrapy_pushback.features.report.check import Check, settings_for_check
 from scrapy_pushback.features.report.history import History
 from scrapy_pushback.features.report.log_file import BadLog, read_log

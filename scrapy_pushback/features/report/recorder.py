@@ -12,9 +12,9 @@ from scrapy.settings import BaseSettings
 from w3lib.url import file_uri_to_path
 
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.config import bad_setting, read_flag
-from scrapy_pushback.core.services import Core
-from scrapy_pushback.core.tally import Counts
+from scrapy_pushback.core.ledger.tally import Counts
 from scrapy_pushback.decisions import Decision
 from scrapy_pushback.features.report.hints import settings_in_the_way
 from scrapy_pushback.features.report.log_file import BadLog, LogWriter

@@ -11,9 +11,9 @@ from itertools import islice
 
 from scrapy_pushback.adapter.engine import active_requests
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.route import Route
-from scrapy_pushback.core.services import Core
-from scrapy_pushback.core.status import Bound
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.public.status import Bound
+from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.pacing.pace import HostPace
 
 INTERVAL = 0.25

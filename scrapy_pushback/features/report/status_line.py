@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.public.status import Bound, PaceStatus
 from scrapy_pushback.core.scopes.registry import Scopes
-from scrapy_pushback.core.services import Core
-from scrapy_pushback.core.status import Bound, PaceStatus
 from scrapy_pushback.features.report.hints import setting_behind, settings_in_the_way
 from scrapy_pushback.features.report.sampler import SET_BY_THE_CRAWL, Sampler
 from scrapy_pushback.features.report.table import HostRow, host_table, loss_lines, stop_lines

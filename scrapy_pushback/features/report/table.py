@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from scrapy_pushback.core.tally import TOP_SCOPES
+from scrapy_pushback.core.ledger.tally import TOP_SCOPES
 from scrapy_pushback.features.report.words import bound_words, cause_words, counted, pace_words
 
 TOP_HOSTS = TOP_SCOPES

@@ -8,7 +8,7 @@ from scrapy import signals
 from scrapy.utils.asyncio import create_looping_call
 
 from scrapy_pushback.adapter.engine import close_spider_soon
-from scrapy_pushback.core.services import Core
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.storage.database import STORE_ERRORS
 from scrapy_pushback.core.storage.keeper import Keeper
 from scrapy_pushback.features.state.state_file import StateFile, explain, state_path

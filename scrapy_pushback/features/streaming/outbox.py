@@ -17,8 +17,8 @@ from scrapy.settings import BaseSettings
 
 from scrapy_pushback.adapter.components import add_outermost
 from scrapy_pushback.adapter.engine import wake_engine
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.hooks import SavedJob
-from scrapy_pushback.core.services import Core
 
 BACKLOG = 32
 """With this many items waiting, no more requests leave the scheduler."""

@@ -18,8 +18,8 @@ from scrapy.utils.reactor import is_reactor_installed
 from scrapy_pushback.adapter.components import add_component, override
 from scrapy_pushback.adapter.engine import late_attribute
 from scrapy_pushback.adapter.runtime import can_run_without_reactor
-from scrapy_pushback.core.services import Core
-from scrapy_pushback.core.status import Pace
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.public.status import Pace
 from scrapy_pushback.features.streaming.outbox import PacedStart, PendingItem
 from scrapy_pushback.features.streaming.runner import Runner
 

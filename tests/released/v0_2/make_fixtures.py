@@ -19,8 +19,8 @@ from pathlib import Path
 import pytest
 import sites
 
-from tests.fleet.conftest import RedisServer
-from tests.fleet.virtual_redis import VirtualLink
+from tests.features.fleet.conftest import RedisServer
+from tests.features.fleet.virtual_redis import VirtualLink
 from tests.support.crawling import Crawl
 from tests.support.virtual import Web
 

@@ -1,0 +1,1 @@
+"""When a request may go, and the one record of its download."""

@@ -1,0 +1,1 @@
+"""What an answer teaches, and to which scope."""

@@ -1,0 +1,126 @@
+"""Let a queued request from elsewhere on the host stand in for a control request.
+
+There is no page to repeat if control requests are off, or if the host has served none yet.
+Bad pages tend to be neighbours in the queue, so a request from further down tells as much.
+To reach one, the requests before it are set aside, twice as many after each failure. They
+come back one by one as the pace wants to test them, and all at once when the episode ends.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+
+from scrapy.utils.asyncio import CallLaterResult, call_later
+from twisted.internet.defer import Deferred
+
+from scrapy_pushback.core import clock
+from scrapy_pushback.core.gate.download import Download
+from scrapy_pushback.core.gate.gate import Gate
+from scrapy_pushback.core.queue.parking import Parking
+from scrapy_pushback.core.scopes.registry import Scopes
+from scrapy_pushback.core.scopes.route import Route
+
+_FIRST_DISTANCE = 16
+# For all hosts together. It leaves room among the requests that may be parked at no cost.
+_MOST_ASIDE = 512
+# Seconds for which a due pace must get no request before the queue is taken to be empty.
+_IDLE = 0.05
+# Seconds between looks at a pace that waits, in case its requests were stopped meanwhile.
+_LONGEST_LOOK = 1.0
+
+
+class StandIns:
+    def __init__(self, scopes: Scopes, gate: Gate, parking: Parking) -> None:
+        self._scopes = scopes
+        self._gate = gate
+        self._parking = parking
+        self._aside: dict[Route, deque[Deferred[None]]] = {}
+        self._timers: dict[Route, CallLaterResult] = {}
+        self._count = 0
+
+    def is_wanted(self, route: Route) -> bool:
+        """A host that says "slow down" would say so to any page."""
+        controller = self._scopes[route.scope].controller
+        episode = controller.episode
+        return bool(controller.wants_control and episode and not episode.names_the_rate)
+
+    def has_aside(self, route: Route) -> bool:
+        return route in self._aside
+
+    async def wait(self, download: Download) -> None:
+        """Set a request aside, or make it the stand-in if enough others have been."""
+        route = download.route
+        episode = self._scopes[route.scope].controller.episode
+        if episode is None:
+            return
+        distance = _FIRST_DISTANCE << min(episode.failed_tries, _MOST_ASIDE.bit_length())
+        # A page that has failed before can't show whether the host is at fault.
+        is_retry = download.failed_at is not None
+        is_too_near = len(self._aside.get(route, ())) < distance
+        if (is_retry or is_too_near) and self._count < _MOST_ASIDE:
+            called_back: Deferred[None] = Deferred()
+            aside = self._aside.setdefault(route, deque())
+            aside.insert(0 if is_retry else len(aside), called_back)  # The last is the stand-in.
+            self._look_later(route)
+            self._gate.give_up_turn(download)
+            self._count += 1
+            try:
+                await self._parking.wait(download.request, called_back)
+            finally:
+                self._count -= 1
+        download.is_control = self.is_wanted(route) and not is_retry
+
+    def finished(self, route: Route, *, is_needed: bool) -> None:
+        """Choose the next request, now that the pace has seen an answer."""
+        is_at_gate = is_needed and self._gate.has_waiters(route) and self.is_wanted(route)
+        if is_at_gate and self._aside.get(route):
+            # Those that were set aside came after the gate's waiters, so they are further down.
+            self._call_back(route, [self._aside[route].pop()])
+        elif is_at_gate:
+            download = self._gate.promote_from_afar(route)
+            download.is_control = download.failed_at is None
+        elif route in self._aside:
+            self._look(route, is_idle=False)
+
+    def _look(self, route: Route, *, is_idle: bool) -> None:
+        pace, aside, now = self._scopes[route.scope], self._aside[route], clock.now()
+        called = []
+        if pace.controller.episode is None or self._scopes.unavailable(route, now):
+            called = list(aside)
+            aside.clear()
+        elif not (pace.in_flight or self._gate.has_waiters(route)):
+            if not self.is_wanted(route):
+                called.append(aside.popleft())
+                pace.pause(now + _IDLE)  # It must reach the gate before the scheduler's next.
+            elif is_idle and pace.due() + _IDLE <= now:
+                called.append(aside.pop())
+        self._call_back(route, called)
+
+    def _call_back(self, route: Route, called: list[Deferred[None]]) -> None:
+        if self._aside[route]:
+            self._look_later(route)
+        else:
+            del self._aside[route]
+            self._stop_looking(route)
+        for waiting in called:
+            if not waiting.called:
+                waiting.callback(None)
+
+    def _look_later(self, route: Route) -> None:
+        self._stop_looking(route)
+        due = self._scopes[route.scope].due()
+        wait = min(max(due - clock.now(), 0.0), _LONGEST_LOOK) if due < math.inf else _LONGEST_LOOK
+        self._timers[route] = call_later(wait + _IDLE, self._timer_fired, route)
+
+    def _timer_fired(self, route: Route) -> None:
+        del self._timers[route]
+        self._aside[route] = deque(each for each in self._aside[route] if not each.called)
+        if self._aside[route]:
+            self._look(route, is_idle=True)
+        else:  # The crawl is closing, and has sent them back.
+            del self._aside[route]
+
+    def _stop_looking(self, route: Route) -> None:
+        if timer := self._timers.pop(route, None):
+            timer.cancel()

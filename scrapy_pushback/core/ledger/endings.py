@@ -1,0 +1,98 @@
+"""The ways in which a request can end, and which of them a download's result is."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import NamedTuple
+
+from scrapy import Request
+from scrapy.exceptions import IgnoreRequest
+from scrapy.http import Response
+
+from scrapy_pushback.core.gate.answers import answer_for
+from scrapy_pushback.core.request.redirects import is_file_that_cannot_redirect
+from scrapy_pushback.core.retries.policy import RetryPolicy
+from scrapy_pushback.core.retries.refusals import refusal_in, why_refused
+from scrapy_pushback.exceptions import Blocked, HostUnavailable
+from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
+
+# These follow from the user's own wishes, such as DOWNLOAD_MAXSIZE, or from a URL like mailto:.
+# They go by name, because each Scrapy version and event loop has classes of its own.
+_UNWANTED = {
+    "CancelledError",
+    "DownloadCancelledError",
+    "StopDownload",
+    "NotSupported",
+    "UnsupportedURLSchemeError",
+}
+_REDIRECTS = {301, 302, 303, 307, 308}
+# Scrapy tells these cases of IgnoreRequest from the others only by their message.
+_FORBIDDEN = "Forbidden by robots.txt"
+_TOO_MANY_REDIRECTS = "max redirections reached"
+
+
+class Outcome(str, Enum):
+    DELIVERED = "delivered"
+    """It got an answer that asking again would not change, be it a page or a 404."""
+    FORBIDDEN = "forbidden"
+    DUPLICATE = "duplicate"
+    IGNORED = "ignored"
+    """The crawl's own rules refused it, or its caller cancelled it."""
+    UNFINISHED = "unfinished"
+    """The crawl closed first. A job keeps it for the next run."""
+    LOST = "lost"
+
+
+class Loss(NamedTuple):
+    """Why a request failed for good, although it might have been fetched."""
+
+    cause: str
+    reason: str
+    scope: str = ""
+    """The scope that failed. For an item's file, that may not be the scope of its page."""
+    was_unreachable: bool = False
+    """The whole host, our network or the disk was at fault, and not this request."""
+
+
+REDIRECT_LOOP = Loss("redirect_loop", "its redirects never led to a page")
+
+
+def ending_of_response(request: Request, response: Response, policy: RetryPolicy) -> Outcome | Loss:
+    """Say whether the same request might have got a better answer."""
+    status = response.status
+    if failure := refusal_in(request, response):
+        return Loss(failure["cause"], why_refused(failure))
+    if status < 300:
+        return Outcome.DELIVERED
+    if status in _REDIRECTS and is_file_that_cannot_redirect(request):
+        return Loss(f"http_{status}", "the file is redirected, and MEDIA_ALLOW_REDIRECTS is off")
+    if policy.is_loss(request, status):
+        return Loss(f"http_{status}", f"HTTP {status}, and no retry is left")
+    return Outcome.DELIVERED
+
+
+def ending_of(
+    request: Request, error: BaseException, last_answer: Answer | None, *, is_closing: bool
+) -> Outcome | Loss:
+    """Say what an exception that goes to the errback means for its request."""
+    if isinstance(error, Blocked):
+        cause = last_answer.cause if last_answer else f"http_{error.response.status}"
+        return Loss(cause, str(error))
+    if isinstance(error, HostUnavailable):
+        if error.cause == "closing":
+            return Outcome.UNFINISHED
+        return Loss(error.cause, error.reason, was_unreachable=True)
+    if isinstance(error, IgnoreRequest):
+        if str(error) == _TOO_MANY_REDIRECTS:
+            return REDIRECT_LOOP
+        return Outcome.FORBIDDEN if str(error) == _FORBIDDEN else Outcome.IGNORED
+    if is_closing:  # A forced close breaks the open connections.
+        return Outcome.UNFINISHED
+    if any(cls.__name__ in _UNWANTED for cls in type(error).__mro__):
+        return Outcome.IGNORED
+    has_failed = last_answer and (not last_answer.status or last_answer.verdict in REFUSALS)
+    answer = last_answer if last_answer and has_failed else answer_for(request, error)
+    if answer.verdict is Verdict.UNRELATED:
+        # An exception's message may hold a URL with its credentials, so only its class is named.
+        return Loss("error", f"its download raised {type(error).__name__}")
+    return Loss(answer.cause, f"{answer.words}, and no retry is left")

@@ -1,0 +1,1 @@
+"""What users see and call: status, steering, decisions and the spider's hooks."""

@@ -1,0 +1,51 @@
+"""Change a running crawl's paces from outside, as `PushbackThrottle`'s methods do."""
+
+from __future__ import annotations
+
+from scrapy_pushback.core import clock
+from scrapy_pushback.core.gate.gate import Gate
+from scrapy_pushback.core.public.decisions import Decisions
+from scrapy_pushback.core.scopes.names import scope_name
+from scrapy_pushback.core.scopes.registry import Scopes
+from scrapy_pushback.core.scopes.router import Router
+from scrapy_pushback.core.scopes.stated_limits import parse_pattern
+from scrapy_pushback.pacing.records import Action, Step
+from scrapy_pushback.protocol.domains import canonical_host
+
+
+class Steering:
+    def __init__(self, scopes: Scopes, router: Router, gate: Gate, decisions: Decisions) -> None:
+        self._scopes = scopes
+        self._router = router
+        self._gate = gate
+        self._decisions = decisions
+
+    def hold(self, host: str, seconds: float) -> None:
+        name = host if host in self._scopes.paces else _hostname(host)
+        longest = self._scopes[name].limits.max_wait
+        # A longer hold would not be waited for: it would fail the host's requests.
+        if not isinstance(seconds, (int, float)) or not 0 < seconds <= longest:
+            raise ValueError(
+                f"hold() needs seconds above 0 and up to PUSHBACK_MAX_WAIT ({longest:g}), "
+                f"not {seconds!r}."
+            )
+        pace, now = self._scopes[name], clock.now()
+        pace.hold(seconds, "operator", now)
+        left = pace.held_until - now
+        reason = f"hold() asks for {seconds:g} s, and the hold now lasts {left:.1f} s"
+        self._decisions.announce(name, Step(Action.HOLD, "operator", reason, left))
+        self._gate.review(name)
+
+    def set_limit(self, pattern: str, limit: str | None) -> None:
+        parsed = parse_pattern(pattern)
+        self._router.set_rule(f"limit {parsed}", limit)
+        reason = "set_limit() lifts its limit" if limit is None else f"set_limit() makes it {limit}"
+        step = Step(Action.SCOPE, "operator", reason)
+        self._decisions.announce(scope_name(str(parsed), "limit"), step)
+
+
+def _hostname(text: str) -> str:
+    host = "" if "/" in text or "*" in text else canonical_host(text)
+    if not host:
+        raise ValueError('hold() needs a hostname such as "example.com", or a name from paces().')
+    return host

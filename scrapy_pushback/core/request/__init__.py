@@ -1,0 +1,1 @@
+"""What a request carries: its state, its overrides, its own delay and its redirects."""

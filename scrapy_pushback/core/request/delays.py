@@ -1,0 +1,50 @@
+"""Hold one request back until a time of its own, as the `pushback_delay` meta key asks."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import Any
+
+from scrapy import Request
+
+from scrapy_pushback.core import clock
+from scrapy_pushback.core.request.state import Field, RequestState, has_state
+
+logger = logging.getLogger(__name__)
+
+_META_KEY = "pushback_delay"
+
+
+class _DelayState(RequestState):
+    __slots__ = ()
+
+    until = Field("held_back_until", 0.0)
+
+
+def hold_back(request: Request, until: float) -> None:
+    """Keep a request in the scheduler until then. It delays no other request meanwhile."""
+    _DelayState(request).until = until
+
+
+def held_back_until(request: Request) -> float:
+    """Return when a request may go on, or 0 if it may now.
+
+    The first call turns the meta key into a time, and takes it out, so that no copy of the
+    meta has it.
+    """
+    if _META_KEY in request.meta:
+        _start_delay(request, request.meta.pop(_META_KEY))
+    until = _DelayState(request).until if has_state(request) else 0.0
+    return until if until and until > clock.now() else 0.0
+
+
+def _start_delay(request: Request, value: Any) -> None:
+    try:
+        seconds = float(value or 0)
+    except (TypeError, ValueError):
+        seconds = math.nan
+    if math.isfinite(seconds):
+        hold_back(request, clock.now() + seconds)
+    else:
+        logger.warning("Ignoring the meta key %s: %.40r is no number of seconds", _META_KEY, value)

@@ -1,0 +1,72 @@
+"""The scopes that bind a request."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import NamedTuple
+
+from scrapy import Request
+from scrapy.utils.httpobj import urlparse_cached
+
+from scrapy_pushback.core.config import scope_of_slot
+from scrapy_pushback.core.request.state import FetchState
+from scrapy_pushback.protocol.domains import canonical_host
+
+WEB_SCHEMES = ("https", "http")
+_USUAL_PORTS = {"https": 443, "ftp": 21}
+
+
+class Route(NamedTuple):
+    scope: str
+    """The name of its main pace: the hostname, or a `download_slot` that the spider chose."""
+    host: str
+    """The host, whose robots.txt delay and holds bind in every slot."""
+    extras: tuple[str, ...] = ()
+    """Its other scopes. An account comes first."""
+    not_before: float = 0.0
+    """For a request that is held back: when it is to join the queue of its real route."""
+
+    @property
+    def names(self) -> list[str]:
+        """Each of its scopes once, in an order that all routes agree on."""
+        return sorted({self.scope, self.host, *self.extras})
+
+    def encode(self) -> str:
+        """Return the text under which its queue is stored, which for a plain host is its name."""
+        if self.extras or self.not_before:
+            return json.dumps(self)
+        return self.host if self.scope == self.host else json.dumps(self[:2])
+
+    @staticmethod
+    def decode(text: str) -> Route:
+        with suppress(ValueError, TypeError):
+            if text.startswith('["'):
+                route = Route(*json.loads(text))
+                return route._replace(extras=tuple(route.extras))
+        return Route(text, text)
+
+
+UNPACED = Route("", "")
+"""The route of a request that troubles no server, such as one for a local file."""
+
+
+def port_of(request: Request) -> int:
+    """Return 0 if the port is no number. The download will then fail, and say why."""
+    url = urlparse_cached(request)
+    try:
+        return url.port or _USUAL_PORTS.get(url.scheme, 80)
+    except ValueError:
+        return 0
+
+
+def route_of(request: Request) -> Route:
+    """Return a request's host and slot. `Router.route` adds its other scopes."""
+    url = urlparse_cached(request)
+    host = "" if url.scheme == "file" else canonical_host(url.netloc)
+    if not host:
+        return UNPACED
+    slot = request.meta.get("download_slot")
+    if slot is None or slot == FetchState(request).auto_slot:
+        return Route(host, host)
+    return Route(scope_of_slot(slot), host)

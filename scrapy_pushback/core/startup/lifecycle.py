@@ -1,0 +1,93 @@
+"""What the core does when the spider opens, from time to time, and when it closes."""
+
+from __future__ import annotations
+
+import logging
+from itertools import islice
+
+from scrapy import signals
+from scrapy.utils.asyncio import create_looping_call
+
+from scrapy_pushback.adapter import engine, observers, patches
+from scrapy_pushback.core import clock
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.queue.watchdog import WATCH_INTERVAL, Watchdog
+from scrapy_pushback.core.scopes.names import kind_of
+from scrapy_pushback.core.startup.notices import notices
+from scrapy_pushback.core.trip import Trips
+from scrapy_pushback.pacing.pace import HostPace
+
+_SWEEP_INTERVAL = 30.0
+_HOSTS_NAMED_AT_CLOSE = 20
+
+
+class Lifecycle:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._has_warned_of_others = False
+        watchdog = Watchdog(
+            core.crawler,
+            core.scopes,
+            core.gate,
+            core.dispatch,
+            core.parking,
+            core.decisions,
+            core.hooks,
+        )
+        self._timers = {
+            WATCH_INTERVAL: create_looping_call(watchdog.check),
+            _SWEEP_INTERVAL: create_looping_call(self._forget_idle_scopes),
+        }
+        core.parking.on_poll.append(core.downloads.free_idle_permits)
+        core.hooks.created.append(self._warn_of_other_crawls)
+        core.crawler.signals.connect(self._spider_opened, signals.spider_opened)
+        core.crawler.signals.connect(self._spider_closed, signals.spider_closed)
+
+    def _spider_opened(self) -> None:
+        core, say = self._core, self._core.decisions.say
+        patches.set_backout(core.crawler, core.dispatch.needs_backout)
+        observers.wrap_middlewares(core.crawler, Trips(core).run)
+        for interval, timer in self._timers.items():
+            timer.start(interval, now=False)
+        obeyed = core.crawler.settings.getbool("ROBOTSTXT_OBEY")
+        robots = "obeyed" if obeyed else "not read (ROBOTSTXT_OBEY is off)"
+        say(logging.INFO, "Pace: %s; robots.txt is %s", core.config.describe(), robots)
+        has_our_queue = bool(core.dispatch.queues)
+        for line in notices(core.crawler.settings, core.config, has_our_queue=has_our_queue):
+            say(logging.INFO, "%s", line)
+
+    def _forget_idle_scopes(self) -> None:
+        self._core.scopes.forget_idle(clock.now(), self._core.dispatch.wanted_scopes)
+
+    def _warn_of_other_crawls(self, name: str, pace: HostPace) -> None:
+        core = self._core
+        if self._has_warned_of_others or core.hooks.sharing or kind_of(name) != "host":
+            return
+        others = [each for each in core.others() if name in each.scopes.paces]
+        if any(engine.is_running(each.crawler) for each in others):
+            self._has_warned_of_others = True
+            core.decisions.say(
+                logging.WARNING,
+                "Another crawler in this process is also crawling %s. Each keeps a pace of its "
+                "own, so their rates add up. Set PUSHBACK_REDIS_URL to make them share one.",
+                name,
+            )
+
+    def _spider_closed(self) -> None:
+        core, say = self._core, self._core.decisions.say
+        for timer in self._timers.values():
+            if timer.running:
+                timer.stop()
+        core.gate.waiting.close()
+        core.dispatch.close()
+        core.parking.close()
+        core.downloads.close()
+        stopped = core.scopes.stopped
+        for host, reason in islice(stopped.items(), _HOSTS_NAMED_AT_CLOSE):
+            say(logging.WARNING, "Gave up on %s: %s", host, reason)
+        if (more := len(stopped) - _HOSTS_NAMED_AT_CLOSE) > 0:
+            say(logging.WARNING, "Gave up on %d more hosts", more)
+        if unused := sorted(core.scopes.stated.rates.keys() - core.scopes.used_patterns):
+            names = ", ".join(unused[:_HOSTS_NAMED_AT_CLOSE])
+            message = "%d of the patterns in PUSHBACK_LIMITS matched no request: %s"
+            say(logging.WARNING, message, len(unused), names)
