@@ -14,7 +14,7 @@ from scrapy_pushback.core.hooks import Hooks
 from scrapy_pushback.core.learning.controls import Controls
 from scrapy_pushback.core.learning.owner import Ownership
 from scrapy_pushback.core.learning.teacher import Feedback
-from scrapy_pushback.core.ledger import Accounting
+from scrapy_pushback.core.ledger.accounting import Accounting
 from scrapy_pushback.core.ledger.tally import Tally
 from scrapy_pushback.core.public.decisions import Decisions
 from scrapy_pushback.core.public.status import PaceStatus

@@ -16,7 +16,7 @@ from scrapy.utils.asyncio import create_looping_call
 from scrapy_pushback.adapter.engine import close_spider_soon, is_closing
 from scrapy_pushback.adapter.observers import write_files_atomically
 from scrapy_pushback.core.assembly import Core
-from scrapy_pushback.core.ledger import Accounting
+from scrapy_pushback.core.ledger.accounting import Accounting
 from scrapy_pushback.core.ledger.endings import Outcome, ending_of
 from scrapy_pushback.core.ledger.ledger import Entry
 from scrapy_pushback.core.retries.outages import MOST_KNOWN_HOSTS
