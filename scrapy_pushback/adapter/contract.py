@@ -15,6 +15,9 @@ from typing import NamedTuple
 import scrapy
 
 WORKING_VERSIONS = "2.14 to 2.19"
+# Scrapy tells these cases of IgnoreRequest from the others only by their message.
+FORBIDDEN_BY_ROBOTS = "Forbidden by robots.txt"
+TOO_MANY_REDIRECTS = "max redirections reached"
 
 
 class Reliance(NamedTuple):
@@ -22,7 +25,7 @@ class Reliance(NamedTuple):
     owner: str
     """The class that has the name, or "" for the module itself."""
     name: str
-    """An attribute, or a meta key that the class writes."""
+    """An attribute, or a meta key or a message that the class writes."""
 
     def __str__(self) -> str:
         return ".".join(filter(None, self))
@@ -39,7 +42,12 @@ RELIANCES = (
     Reliance(_ENGINE, "_Slot", "remove_request"),
     Reliance(_ENGINE, "_Slot", "scheduler"),
     Reliance("scrapy.core.scraper", "Scraper", "_check_if_closing"),
+    Reliance("scrapy.core.scraper", "Scraper", "itemproc"),
+    Reliance("scrapy.core.scraper", "Scraper", "slot"),
     Reliance("scrapy.core.scraper", "Scraper", "start_itemproc_async"),
+    Reliance("scrapy.core.scraper", "Slot", "closing"),
+    Reliance("scrapy.core.scraper", "Slot", "needs_backout"),
+    Reliance("scrapy.middleware", "MiddlewareManager", "middlewares"),
     Reliance(_DOWNLOADER, "Downloader", "active"),
     Reliance(_DOWNLOADER, "Downloader", "get_slot_key"),
     Reliance(_DOWNLOADER, "Downloader", "middleware"),
@@ -55,6 +63,8 @@ RELIANCES = (
     Reliance(f"{_MIDDLEWARES}.httpcache", "HttpCacheMiddleware", "_dont_cache"),
     Reliance(f"{_MIDDLEWARES}.httpproxy", "HttpProxyMiddleware", "_auth_proxy"),
     Reliance(f"{_MIDDLEWARES}.httpproxy", "HttpProxyMiddleware", "_scheme_proxy"),
+    Reliance(f"{_MIDDLEWARES}.redirect", "RedirectMiddleware", TOO_MANY_REDIRECTS),
+    Reliance(f"{_MIDDLEWARES}.robotstxt", "RobotsTxtMiddleware", FORBIDDEN_BY_ROBOTS),
     Reliance("scrapy.extensions.throttle", "AutoThrottle", "_response_downloaded"),
     Reliance("scrapy.extensions.throttle", "AutoThrottle", "_spider_opened"),
     Reliance("scrapy.statscollectors", "StatsCollector", "_cached_"),

@@ -1,7 +1,8 @@
-"""The places where features plug into the core.
+"""The one place where features plug into the core, and where its rooms listen to each other.
 
-A feature's `install(core)` adds its callbacks to `core.hooks`. The core calls them in the
-order in which they were added, and knows nothing else of any feature.
+A feature's `install(core)` adds its callbacks to `core.hooks`, and says in `core.traits` what it
+changes about the crawl. The core calls callbacks in the order in which they were added, and knows
+nothing else of any feature.
 """
 
 from __future__ import annotations
@@ -13,62 +14,21 @@ from typing import Any, Protocol
 from scrapy import Request
 
 from scrapy_pushback.core.gate.download import Download
+from scrapy_pushback.core.ledger.endings import Entry
 from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.pacing.pace import HostPace
 
 
-class StartOver(Exception):
-    """Raised by a hook to send its request back to the scheduler, at no cost in retries."""
+class StartOver(BaseException):
+    """Raise this to send a request back to the scheduler, at no cost in retries.
 
-
-class PaceSharing(Protocol):
-    """Shares each pace with other processes."""
-
-    spare_requests: int | None
-    """If they also share the queue: how many requests may wait here, besides one a route."""
-
-    def share(self, name: str, pace: HostPace) -> HostPace:
-        """Return the pace to use in place of a new one."""
-
-    def due(self, route: Route, due: float) -> float:
-        """Return when a request may go that this process alone would send at `due`."""
-
-    def sent(self, download: Download) -> None:
-        """Note a request that the gate is letting through. It must not call the gate."""
-
-    def reviewed(self, name: str) -> None:
-        """Note that a pace has changed, and that the gate has acted on the change."""
-
-
-class SavedJob(Protocol):
-    """Keeps a crawl's unfinished work for its next run."""
-
-    failure: Exception | None
-    """The error that made it stop the crawl, if one did."""
-
-    def saved_items(self) -> Iterable[tuple[int, Any]]:
-        """Return the items that an earlier run could not deliver, each with its key."""
-
-    def save_item(self, item: Any) -> None: ...
-
-    def forget_item(self, key: int) -> None: ...
-
-    def close_store(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class CacheTraits:
-    """What a feature that manages the HTTP cache guarantees."""
-
-    answers_everything: bool = False
-    """No request reaches the network, so none has to wait for its host."""
-    knows_retries: bool = False
-    """A retry is never given the copy that an earlier attempt got, so it may use the cache."""
+    Like a cancellation it is no `Exception`, so no middleware takes it for a failed download.
+    """
 
 
 @dataclass
 class Hooks:
-    """First come the hooks that a request meets, in that order, and then those about scopes."""
+    # One request's path, in order.
 
     robots_epoch: list[Callable[[str], int]] = field(default_factory=list)
     """Given a host, returns a number. When that rises, the host's robots.txt is read again."""
@@ -76,11 +36,20 @@ class Hooks:
     before_gate: list[Callable[[Download], Awaitable[None]]] = field(default_factory=list)
     """Waits for whatever the request needs besides its pace. It holds no permit meanwhile."""
 
+    turn_ended: list[Callable[[Request], None]] = field(default_factory=list)
+    """Sees a request reach the gate or begin a wait of its own, so that the next may follow it."""
+
+    due: list[Callable[[Route, float], float]] = field(default_factory=list)
+    """Returns when a request may go that this crawl alone would send at the given time."""
+
     claim: list[Callable[[Route, float, float], float]] = field(default_factory=list)
     """Has the last word on a route that is due. Returns 0, or the time at which to ask again.
 
     It is given the route, the time, and the `arrives_by` that its stated limits will spend.
     """
+
+    permitted: list[Callable[[Download], None]] = field(default_factory=list)
+    """Sees the gate let a request through. It must not call the gate."""
 
     before_send: list[Callable[[Download], Awaitable[bool]]] = field(default_factory=list)
     """Prepares a request that has its permit. False sends it back to `before_gate`."""
@@ -98,21 +67,73 @@ class Hooks:
     discarded: list[Callable[[Request, bool], None]] = field(default_factory=list)
     """Frees what a request holds for a callback that won't get it. The flag marks a retry."""
 
+    delivering: list[Callable[[Request], None]] = field(default_factory=list)
+    """Sees a scheduled request just before its response goes to the spider."""
+
     finished: list[Callable[[Request, BaseException | None], None]] = field(default_factory=list)
     """Sees each request leave the downloader's middlewares, by any way, with its error."""
+
+    ended: list[Callable[[Entry], None]] = field(default_factory=list)
+    """Sees the engine be done with a scheduled request, and with all that its callback yielded."""
+
+    # The life of a scope.
+
+    wrap_pace: list[Callable[[str, HostPace], HostPace]] = field(default_factory=list)
+    """Returns the pace to use in place of a new scope's own."""
 
     created: list[Callable[[str, HostPace], None]] = field(default_factory=list)
     """Is given each new scope's name and pace, before any request has used it."""
 
+    first_answered: list[Callable[[str], None]] = field(default_factory=list)
+    """Is given each host that answers for the first time."""
+
+    reviewed: list[Callable[[str], None]] = field(default_factory=list)
+    """Is given a scope whose pace has changed, once the gate has acted on the change."""
+
     corrected: list[Callable[[str, float, float, float], None]] = field(default_factory=list)
     """Is given a stated limit's name, and the arguments of a change by `Budget.correct`."""
-
-    rule_changed: list[Callable[[str, Any], None]] = field(default_factory=list)
-    """Is given the key and value of each rule that this crawl makes. See scopes/router.py."""
 
     forgotten: list[Callable[[str], object]] = field(default_factory=list)
     """Is given the name of each idle pace that is dropped to bound the crawl's memory."""
 
-    sharing: PaceSharing | None = None
-    job: SavedJob | None = None
-    cache: CacheTraits = field(default_factory=CacheTraits)
+    # The whole crawl.
+
+    rule_changed: list[Callable[[str, Any], None]] = field(default_factory=list)
+    """Is given the key and value of each rule that this crawl makes. See scopes/router.py."""
+
+    routes_changed: list[Callable[[], None]] = field(default_factory=list)
+    """Is called when every waiting request has to be looked at again."""
+
+    polled: list[Callable[[], None]] = field(default_factory=list)
+    """Is called a few times a second, for as long as any request is parked."""
+
+
+class SavedWork(Protocol):
+    """Keeps a crawl's unfinished work for its next run."""
+
+    failure: Exception | None
+    """The error that made it stop the crawl, if one did."""
+
+    def saved_items(self) -> Iterable[tuple[int, Any]]:
+        """Return the items that an earlier run could not deliver, each with its key."""
+
+    def save_item(self, item: Any) -> None: ...
+
+    def forget_item(self, key: int) -> None: ...
+
+    def close_store(self) -> None: ...
+
+
+@dataclass
+class Traits:
+    """How a crawl differs from a plain one, whichever feature makes it so."""
+
+    shares_paces: bool = False
+    """Its paces also count the requests of other crawls."""
+    spare_requests: int | None = None
+    """If other crawls share its queue: how many requests may wait here, besides one a route."""
+    is_offline: bool = False
+    """The HTTP cache answers everything, so no request has to wait for its host."""
+    cache_knows_retries: bool = False
+    """A retry is never given the copy that an earlier attempt got, so it may use the cache."""
+    saved_work: SavedWork | None = None

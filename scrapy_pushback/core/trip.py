@@ -18,7 +18,10 @@ from scrapy_pushback.adapter.observers import Middlewares, Send
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.gate.answers import is_robots_file
 from scrapy_pushback.core.gate.middleware import PushbackMiddleware
-from scrapy_pushback.core.gate.recheck import LateGate
+from scrapy_pushback.core.gate.recheck import Recheck
+from scrapy_pushback.core.hooks import StartOver
+from scrapy_pushback.core.queue.parking import Closing
+from scrapy_pushback.core.request.overrides import past_the_dupefilter
 from scrapy_pushback.core.request.redirects import is_redirect_of
 from scrapy_pushback.core.request.state import FetchState
 from scrapy_pushback.core.scopes.route import route_of
@@ -31,48 +34,57 @@ class Trips:
         gate = position(settings, MIDDLEWARES, PushbackMiddleware)
         places = settings.getdict(MIDDLEWARES).values()
         has_later = any(place is not None and place > gate for place in places)
-        self._late_gate = LateGate(core) if has_later else None
+        self._recheck = Recheck(core) if has_later else None
 
     async def run(
         self, middlewares: Middlewares, send: Send, request: Request
     ) -> Response | Request:
-        core, ledger = self._core, self._core.accounting.ledger
+        core, ledger = self._core, self._core.ledger
         if request.callback is NO_CALLBACK and request.meta.get("dont_obey_robotstxt"):
             FetchState(request).is_robots = is_robots_file(request)  # It may be Scrapy's own.
-        if self._late_gate:
-            send = partial(self._send_late, self._late_gate, send)
+        if self._recheck:
+            send = partial(self._send_late, self._recheck, send)
         ledger.fetching(request)
         result: Response | Request | BaseException
         try:
             result = await middlewares(send, request)
+        except StartOver as signal:
+            core.tracker.finish(request)  # The copy must carry nothing of this download.
+            send_back = (
+                core.parking.send_back if isinstance(signal, Closing) else past_the_dupefilter
+            )
+            result = send_back(request)
+            if isinstance(result, BaseException):
+                core.retrier.give_up(request, result)
         except (Exception, asyncio.CancelledError) as error:
             result = await self._after_error(request, error)
-        if isinstance(result, Request) and not core.downloads.was_admitted(request):
+        if isinstance(result, Request) and not core.tracker.was_admitted(request):
             _note_renderer(request, result)
         try:
             result = ledger.fetched(result, request)
         finally:
-            core.downloads.finish(request)
-            core.dispatch.unclaim(request)
+            core.tracker.finish(request)
+            core.dispatch.end_turn(request)
             for hook in core.hooks.finished:
                 hook(request, result if isinstance(result, BaseException) else None)
         if isinstance(result, BaseException):
             raise result
         return result
 
-    async def _send_late(self, gate: LateGate, send: Send, request: Request) -> Response | Request:
+    async def _send_late(self, gate: Recheck, send: Send, request: Request) -> Response | Request:
         try:
-            return await gate.wait(request) or await send(request)
+            await gate.wait(request)
+            return await send(request)
         except Exception:
             # The middlewares beyond the gate now have it again, and may take their time.
-            if download := self._core.downloads.get(request):
+            if download := self._core.tracker.get(request):
                 download.is_on_wire = False
             raise
 
     async def _after_error(self, request: Request, error: BaseException) -> Request | BaseException:
         """Return the retry of a refusal that a middleware has choked on, or else the error."""
         retrier = self._core.retrier
-        refusal = self._core.downloads.refusal_of(request)
+        refusal = self._core.tracker.refusal_of(request)
         is_accident = isinstance(error, Exception) and not isinstance(
             error, (IgnoreRequest, CloseSpider)
         )

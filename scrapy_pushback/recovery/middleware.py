@@ -1,5 +1,5 @@
-"""The path under which Scrapy logs this class, and settings may name it."""
+"""The path under which Scrapy logs these classes, and settings may name them."""
 
-from scrapy_pushback.core.retries.middlewares import RecoveryMiddleware
+from scrapy_pushback.core.retries.middlewares import BlockedMiddleware, RecoveryMiddleware
 
-__all__ = ["RecoveryMiddleware"]
+__all__ = ["BlockedMiddleware", "RecoveryMiddleware"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any
 
 from scrapy import Request
 from scrapy.http import Response
@@ -12,36 +12,7 @@ from scrapy.http import Response
 from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.records import Attempt
-from scrapy_pushback.protocol.proxy_url import Proxy
 from scrapy_pushback.protocol.verdict import Answer
-
-
-class CookieSession(Protocol):
-    generation: int
-    """Goes up each time the session's cookies are thrown away."""
-
-
-class Binding(Protocol):
-    """The proxy and the cookie session that a feature chose for a download."""
-
-    @property
-    def session(self) -> CookieSession: ...
-
-    @property
-    def pool_proxy(self) -> Proxy | None:
-        """None if the request keeps the proxy that it came with, or has none."""
-
-    def is_usable(self) -> bool:
-        """Whether the choice still stands, after something else has taken its time."""
-
-
-@dataclass(frozen=True, slots=True)
-class BrowserUse:
-    """How a request uses the browser that is to download it."""
-
-    context_name: str | None
-    """The browser context that the spider named, if it named one."""
-    context_has_proxy: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -77,18 +48,22 @@ class Download(Attempt):
     error: Exception | None = None
     answer: Answer | None = None
     is_settled: bool = False
+    owner: str = ""
+    """The scope that the answer is about, once it is settled. See learning/owner.py."""
     overruled: Answer | None = None
     """The answer that was counted before a middleware turned the response into a refusal."""
 
     # Features fill these in from their hooks.
-    browser: BrowserUse | None = None
-    binding: Binding | None = None
+    notes: dict[str, Any] = field(default_factory=dict)
+    """Whatever features have to tell each other about it."""
+    is_rerouted: bool = False
+    """A feature chooses how it reaches its host, so that may be through a proxy."""
     spares_host: bool = False
-    """The refusal was the proxy's or the page's, so the host's pace must not learn from it."""
+    """The refusal was not the host's fault, so the host's pace must not learn from it."""
 
     @property
     def may_be_proxied(self) -> bool:
-        return bool(self.binding or self.request.meta.get("proxy"))
+        return bool(self.is_rerouted or self.request.meta.get("proxy"))
 
     def arrived_by(self, moment: float) -> None:
         """Count the least gap from `moment`, by which the server has had the request."""

@@ -9,22 +9,17 @@ from __future__ import annotations
 import math
 import random
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
-from scrapy import Request
 from scrapy.utils.asyncio import call_later
 from twisted.internet.defer import Deferred
 
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.queue.parking import Parking
 from scrapy_pushback.core.queue.ready_queue import Blocker, ReadyQueue
 from scrapy_pushback.core.scopes.names import kind_of
-from scrapy_pushback.core.scopes.registry import Scopes
 from scrapy_pushback.core.scopes.route import Route
-from scrapy_pushback.core.scopes.router import Router
 from scrapy_pushback.core.scopes.spending import Spending
 
 DEPARTURE_CHECK = 0.003
@@ -40,21 +35,13 @@ class _Waiter(NamedTuple):
 
 
 class Gate:
-    def __init__(
-        self,
-        scopes: Scopes,
-        router: Router,
-        spending: Spending,
-        parking: Parking,
-        hooks: Hooks,
-        total_concurrency: int,
-    ) -> None:
-        self._scopes = scopes
-        self._router = router
-        self._spending = spending
-        self._parking = parking
-        self._hooks = hooks
-        self._most_open = total_concurrency or math.inf
+    def __init__(self, crawl: Crawl) -> None:
+        self._scopes = crawl.scopes
+        self._router = crawl.router
+        self.spending = Spending(crawl)
+        self._parking = crawl.parking
+        self._hooks = crawl.hooks
+        self._most_open = crawl.config.total_concurrency or math.inf
         self._lines: dict[Route, deque[_Waiter]] = {}
         self._unclaimed_until: dict[Route, float] = {}
         """The routes that were due, and that a `claim` hook told to ask again later."""
@@ -64,10 +51,7 @@ class Gate:
         self.waiting = ReadyQueue(self._check, self._serve, self._cleared.append)
         self.open_downloads: set[Download] = set()
         self.permits_given = 0
-        self.on_arrival: list[Callable[[Request], None]] = []
-        self.on_review: list[Callable[[str], None]] = []
-        """Called with a scope whose next request may have become due sooner."""
-        scopes.on_rules_changed.append(self.waiting.review_all)
+        crawl.hooks.routes_changed.append(self.waiting.review_all)
 
     def has_waiters(self, route: Route) -> bool:
         return route in self._lines
@@ -99,8 +83,9 @@ class Gate:
         for name in route.extras:
             if (other := self._due_in(name, now)) > due:
                 due, blocker = other, (name, None)
-        if self._hooks.sharing and (shared := self._hooks.sharing.due(route, due)) > due:
-            return shared, (route.scope, route)
+        for hook in self._hooks.due:
+            if (later := hook(route, due)) > due:
+                due, blocker = later, (route.scope, route)
         return due, blocker
 
     async def acquire(self, download: Download) -> None:
@@ -113,17 +98,13 @@ class Gate:
             raise error
         is_next = len(self.open_downloads) < self._most_open and not self.waiters_ahead_of(route)
         if is_next and self._check(route, now)[0] <= now and self._permit(download, now):
-            self._arrived(download)
+            self._parking.end_turn(download.request)
             return
         waiter = _Waiter(download, Deferred())
         self._queue(waiter)
-        self._arrived(download)
+        self._parking.end_turn(download.request)
         self._serve()
         await self._parking.wait(download.request, waiter.admitted)
-
-    def give_up_turn(self, download: Download) -> None:
-        """Let the scheduler hand out another request, as this one will wait somewhere else."""
-        self._arrived(download)
 
     def promote_from_afar(self, route: Route) -> Download:
         """Move a waiter from the far half of a line to the front, and return it.
@@ -151,7 +132,7 @@ class Gate:
         """Note that a download had not left before `moment`, so its gaps count from then."""
         download.arrived_by(moment)
         if download.budgets:
-            self._spending.left_at(download, moment)
+            self.spending.left_at(download, moment)
 
     def review_route(self, route: Route) -> None:
         self.review(route.scope)
@@ -192,10 +173,6 @@ class Gate:
         if admitted.called or self._router.refresh(download) != route:
             return True
         return self._scopes.unavailable(route, now) is not None
-
-    def _arrived(self, download: Download) -> None:
-        for listener in self.on_arrival:
-            listener(download.request)
 
     def _queue(self, waiter: _Waiter) -> None:
         route = waiter.download.route
@@ -254,7 +231,7 @@ class Gate:
     def _permit(self, download: Download, now: float) -> bool:
         """Let a download through, unless a `claim` hook puts it off."""
         route = download.route
-        arrives_by = self._spending.expected_arrival(download, now) if route.extras else 0.0
+        arrives_by = self.spending.expected_arrival(download, now) if route.extras else 0.0
         for claim in self._hooks.claim:
             if (later := claim(route, now, arrives_by)) > now:
                 self._unclaimed_until[route] = later
@@ -270,15 +247,15 @@ class Gate:
             download.extras = {n: download.copy() for n in route.extras if kind_of(n) != "limit"}
             for name, attempt in download.extras.items():
                 self._scopes[name].send(attempt, now)
-            self._spending.spend(download, arrives_by)
+            self.spending.spend(download, arrives_by)
         if pace.limits.delay or host.robots_delay:
             self._departing[route.scope] = download
             if host.robots_delay:
                 self._departing[route.host] = download
         if pace.limits.delay or host.robots_delay or download.budgets:
             call_later(DEPARTURE_CHECK, self._check_departure, download, now)
-        if self._hooks.sharing:
-            self._hooks.sharing.sent(download)
+        for hook in self._hooks.permitted:
+            hook(download)
         return True
 
     def _check_departure(self, download: Download, armed: float) -> None:
@@ -297,7 +274,5 @@ class Gate:
                 del self._departing[name]
 
     def _announce(self, scope: str) -> None:
-        for listener in self.on_review:
-            listener(scope)
-        if self._hooks.sharing:
-            self._hooks.sharing.reviewed(scope)
+        for hook in self._hooks.reviewed:
+            hook(scope)

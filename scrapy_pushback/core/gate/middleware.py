@@ -20,12 +20,10 @@ from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.gate.answers import answer_for, is_robots_file
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.gate.slots import ScrapySlots
-from scrapy_pushback.core.hooks import StartOver
 from scrapy_pushback.core.public.spider_hooks import IsBlocked
-from scrapy_pushback.core.queue.parking import Closing
 from scrapy_pushback.core.request.delays import held_back_until
-from scrapy_pushback.core.request.overrides import past_the_dupefilter, undo_overrides
-from scrapy_pushback.core.request.state import FetchState
+from scrapy_pushback.core.request.overrides import undo_overrides
+from scrapy_pushback.core.request.state import FetchState, has_state
 from scrapy_pushback.core.retries.cache import drop_validators
 from scrapy_pushback.core.retries.refusals import note_exception, note_response
 from scrapy_pushback.core.scopes.addresses import look_up_address
@@ -42,13 +40,12 @@ class PushbackMiddleware:
         self._crawler = crawler
         self._router = core.router
         self._gate = core.gate
-        self._slots = ScrapySlots(crawler, core.scopes, core.gate)
-        self._downloads = core.downloads
-        self._dispatch = core.dispatch
+        self._slots = ScrapySlots(core, core.gate)
+        self._tracker = core.tracker
         self._parking = core.parking
         self._is_blocked = IsBlocked(crawler, core.decisions)
-        self._block_redirects = core.accounting.block_redirects
-        self._outages = core.accounting.outages
+        self._block_redirects = core.ledger.block_redirects
+        self._outages = core.outages
         self._cache = core.cache
         if core.config.slots_are_addresses:
             core.hooks.before_gate.append(partial(look_up_address, core.router))
@@ -60,30 +57,25 @@ class PushbackMiddleware:
     def from_crawler(cls, crawler: Crawler) -> PushbackMiddleware:
         return cls(crawler)
 
-    async def process_request(self, request: Request) -> Request | None:
-        undo_overrides(request)  # The cache is behind us, and may store what it did not look up.
+    async def process_request(self, request: Request) -> None:
+        if has_state(request):
+            undo_overrides(
+                request
+            )  # The cache is behind us, and may store what it did not look up.
+        # Our own queue has kept it until now, but the request may not have come from there.
+        if until := held_back_until(request):
+            await self._parking.sleep(request, until - clock.now(), alone=True)
         route = self._router.route(request)
-        try:
-            # Our own queue has kept it until now, but the request may not have come from there.
-            if until := held_back_until(request):
-                self._dispatch.unclaim(request)
-                await self._parking.sleep(request, until - clock.now())
-                route = self._router.route(request)
-            if route == UNPACED:
-                return None
-            download = Download(request, route, self._router.revision)
-            await self._downloads.admit(download)
-        except Closing:
-            return self._parking.send_back(request)
-        except StartOver:
-            return past_the_dupefilter(request)
+        if route == UNPACED:
+            return
+        download = Download(request, route, self._router.revision)
+        await self._tracker.admit(download)
         download.slot = request.meta.get("download_slot")
         if download.slot is None:
             download.slot = FetchState(request).auto_slot = slot_key(self._crawler, request)
-        return None
 
     async def process_response(self, request: Request, response: Response) -> Response:
-        download = self._downloads.get(request)
+        download = self._tracker.get(request)
         if download is None:
             await self._check_undownloaded(request, response)
             return response
@@ -91,11 +83,11 @@ class PushbackMiddleware:
         answer = download.answer
         # A middleware beyond this one may have made a response, or turned it into another.
         if answer is None or answer.status != response.status:
-            answer = self._downloads.judge(request, response)
-            self._downloads.stop(download, answer)
-        self._downloads.undo_preparation(download)
+            answer = self._tracker.judge(request, response)
+            self._tracker.stop(download, answer)
+        self._tracker.undo_preparation(download)
         answer = await self._ask_spider(request, response, answer)
-        reaction = self._downloads.settle(download, answer)
+        reaction = self._tracker.settle(download, answer)
         self._cache.answered(request, response, answer, is_refusal=reaction.is_refusal)
         note_response(request, response, answer, reaction, download)
         return response
@@ -109,16 +101,16 @@ class PushbackMiddleware:
 
     def _settle_failure(self, request: Request, exception: Exception) -> Response | None:
         """Return the response that the exception hid, if a feature has found one."""
-        download = self._downloads.get(request)
+        download = self._tracker.get(request)
         if download is None:
             return None
         answer = answer_for(request, exception)
         download.response, download.error = None, exception
-        self._downloads.undo_preparation(download)
+        self._tracker.undo_preparation(download)
         if download.response is not None:
             download.error = None
             return download.response
-        reaction = self._downloads.settle(download, answer)
+        reaction = self._tracker.settle(download, answer)
         note_exception(request, download.answer or answer, reaction, download)
         return None
 
@@ -127,7 +119,7 @@ class PushbackMiddleware:
         # A cache that was filled without this package may hold block pages.
         if "cached" in response.flags and route_of(request) != UNPACED:
             answer = await self._ask_spider(
-                request, response, self._downloads.judge(request, response)
+                request, response, self._tracker.judge(request, response)
             )
             note_response(request, response, answer, Reaction())
 
@@ -139,12 +131,12 @@ class PushbackMiddleware:
         return await self._is_blocked(request, response, answer, self._block_redirects.judge)
 
     def _reached_downloader(self, request: Request) -> None:
-        if download := self._downloads.get(request):
+        if download := self._tracker.get(request):
             # A middleware beyond this one may have taken its time.
             download.began, download.is_on_wire = clock.now(), True
             self._gate.left_at(download, download.began)
         self._slots.open(request, download)
 
     def _downloaded(self, request: Request, response: Response) -> None:
-        if download := self._downloads.get(request):
-            self._downloads.stop(download, self._downloads.judge(request, response))
+        if download := self._tracker.get(request):
+            self._tracker.stop(download, self._tracker.judge(request, response))

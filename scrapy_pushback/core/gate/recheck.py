@@ -10,35 +10,28 @@ from scrapy import Request
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.queue.parking import Closing
 
 
-class LateGate:
+class Recheck:
     def __init__(self, core: Core) -> None:
-        self._downloads = core.downloads
+        self._tracker = core.tracker
         self._gate = core.gate
         self._scopes = core.scopes
-        self._parking = core.parking
         self._left_at: dict[str, float] = {}
         """When each scope's latest request passed this point."""
         core.hooks.forgotten.append(lambda name: self._left_at.pop(name, None))
 
-    async def wait(self, request: Request) -> Request | None:
-        """Send a request through the gate again if need be. On closing, return it to be saved."""
-        download = self._downloads.get(request)
+    async def wait(self, request: Request) -> None:
+        """Send a request through the gate again, if it has lost its permit or its place."""
+        download = self._tracker.get(request)
         if download is None:
-            return None
+            return
         download.is_on_wire = True  # No middleware is left that could hold its permit up.
         if not download.is_open or self._is_too_soon(download, clock.now()):
             self._gate.release(download)
             self._gate.review_route(download.route)
-            try:
-                await self._gate.acquire(download)
-            except Closing:
-                self._downloads.undo_preparation(download)
-                return self._parking.send_back(request)
+            await self._gate.acquire(download)
         self._left_at[download.route.scope] = self._left_at[download.route.host] = clock.now()
-        return None
 
     def _is_too_soon(self, download: Download, now: float) -> bool:
         route, scopes = download.route, self._scopes

@@ -5,21 +5,20 @@ from __future__ import annotations
 import math
 
 from scrapy import Request
-from scrapy.crawler import Crawler
 
 from scrapy_pushback.adapter.patches import SlotOpener
 from scrapy_pushback.core.config import scope_of_slot
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.gate.gate import Gate
-from scrapy_pushback.core.scopes.registry import Scopes
 from scrapy_pushback.core.scopes.route import UNPACED, route_of
 
 
 class ScrapySlots:
-    def __init__(self, crawler: Crawler, scopes: Scopes, gate: Gate) -> None:
-        self._scopes = scopes
+    def __init__(self, crawl: Crawl, gate: Gate) -> None:
+        self._scopes = crawl.scopes
         self._gate = gate
-        self._opener = SlotOpener(crawler, self._changed)
+        self._opener = SlotOpener(crawl.crawler, self._changed)
 
     def open(self, request: Request, download: Download | None) -> None:
         """Keep a request that has reached the downloader from waiting a second time."""

@@ -12,43 +12,30 @@ from scrapy import Request
 from scrapy.http import Response
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.config import Config
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.answers import UNRELATED, answer_in
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.gate.gate import Gate
-from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.learning.owner import Ownership
-from scrapy_pushback.core.learning.teacher import Feedback
+from scrapy_pushback.core.learning.controls import Controls
+from scrapy_pushback.core.learning.teacher import Teacher
 from scrapy_pushback.core.ledger.tally import Tally
-from scrapy_pushback.core.public.decisions import Decisions
 from scrapy_pushback.core.request.overrides import undo_overrides
 from scrapy_pushback.core.request.state import FetchState
 from scrapy_pushback.core.retries.refusals import is_refused, note_response
-from scrapy_pushback.core.scopes.spending import Spending
 from scrapy_pushback.pacing.records import Reaction
 from scrapy_pushback.protocol.verdict import ANSWERS, REFUSALS, Answer, Verdict
 
 
-class Downloads:
-    def __init__(
-        self,
-        config: Config,
-        gate: Gate,
-        feedback: Feedback,
-        ownership: Ownership,
-        spending: Spending,
-        decisions: Decisions,
-        hooks: Hooks,
-        tally: Tally,
-    ) -> None:
-        self._is_debugging = config.debug
-        self._feedback = feedback
+class Tracker:
+    def __init__(self, crawl: Crawl, gate: Gate, tally: Tally) -> None:
+        self._is_debugging = crawl.config.debug
+        self._teacher = Teacher(crawl, gate)
+        self._controls = Controls(crawl, gate)
         self._gate = gate
-        self._ownership = ownership
-        self._spending = spending
-        self._block_codes = config.block_codes
-        self._decisions = decisions
-        self._hooks = hooks
+        self._spending = gate.spending
+        self._block_codes = crawl.config.block_codes
+        self._decisions = crawl.decisions
+        self._hooks = crawl.hooks
         self._tally = tally
         self._admitted: dict[Request, Download] = {}
         """Each is kept until its request leaves the middlewares."""
@@ -61,9 +48,9 @@ class Downloads:
 
     async def admit(self, download: Download) -> None:
         """Wait until it may be sent. Raises `HostUnavailable`, `Closing` or `StartOver`."""
-        self._feedback.describe(download)
-        if self._feedback.must_wait(download):
-            await self._feedback.wait(download)
+        self._teacher.describe(download)
+        if self._controls.must_wait(download):
+            await self._controls.wait(download)
         while True:
             for wait in self._hooks.before_gate:
                 await wait(download)
@@ -78,7 +65,7 @@ class Downloads:
         self._admitted[download.request] = download
         self._lag.watch()
         if download.is_control:
-            self._feedback.controls.sent(download)
+            self._controls.sent(download)
 
     async def _prepare(self, download: Download) -> bool:
         for prepare in self._hooks.before_send:
@@ -105,7 +92,7 @@ class Downloads:
         """Take back the permits of requests that a middleware beyond the gate is holding up.
 
         That middleware may itself be waiting for a download, such as a token's, which would
-        wait for the permit in turn. `LateGate` gets such a request a new permit.
+        wait for the permit in turn. `Recheck` gets such a request a new permit.
         """
         if self._gate.waiting.requests:
             idle = [d for d in self._gate.open_downloads if not d.is_on_wire]
@@ -138,7 +125,7 @@ class Downloads:
         pace.floor.answered(download.began, now, is_page=is_page)
         if download.host is not pace:
             download.host.floor.answered(download.began, now, is_page=is_page)
-        self._ownership.obey(download, answer)
+        self._teacher.obey(download, answer)
         return answer
 
     def settle(self, download: Download, answer: Answer) -> Reaction:
@@ -160,13 +147,12 @@ class Downloads:
             first.verdict is not Verdict.HEALTHY and first.retry_after == answer.retry_after
         )
         if answer.retry_after and answer is not first and not was_obeyed:
-            self._ownership.obey(download, answer)
+            self._teacher.obey(download, answer)
         download.adapts &= not download.spares_host
         self._decisions.count(f"answers/{answer.verdict.value}")
         self._tally.count_download(download)
-        reaction = self._ownership.teach(download, answer)
-        self._feedback.follow_chain(download, answer)
-        self._feedback.finished(download.route)
+        reaction = self._teacher.teach(download, answer)
+        self._controls.answered(download)
         if self._is_debugging:
             self._log_debug_line(download, old_gap)
         self._gate.review_route(download.route)

@@ -11,19 +11,19 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from scrapy import Request
-from scrapy.crawler import Crawler
-from scrapy.http import Headers, Response
+from scrapy.http import Headers
 from scrapy.http.request import NO_CALLBACK
 from scrapy.utils.defer import deferred_from_coro
 
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.public.decisions import Decisions
-from scrapy_pushback.core.queue.parking import Parking
-from scrapy_pushback.core.request.state import FetchState, Field, RequestState
-from scrapy_pushback.core.scopes.registry import Scopes
+from scrapy_pushback.core.gate.gate import Gate
+from scrapy_pushback.core.learning.owner import suspect_of
+from scrapy_pushback.core.learning.stand_ins import StandIns
+from scrapy_pushback.core.request.state import FetchState, is_our_own
 from scrapy_pushback.pacing.records import Action, Step
+from scrapy_pushback.protocol.verdict import Verdict
 
 # Meta keys that describe an earlier download, and not what to ask for.
 _SPENT_META = ("_pushback", "pushback_latency", "redirect_", "retry_times", "cached_response")
@@ -36,12 +36,6 @@ _KEPT_FOR = 5.0
 _HEAD_START = 0.05
 
 
-class ControlState(RequestState):
-    __slots__ = ()
-
-    is_control = Field("is_control", False)
-
-
 class _ControlPage(NamedTuple):
     url: str
     headers: Headers
@@ -50,35 +44,52 @@ class _ControlPage(NamedTuple):
 
 
 class Controls:
-    def __init__(
-        self,
-        crawler: Crawler,
-        scopes: Scopes,
-        parking: Parking,
-        decisions: Decisions,
-        hooks: Hooks,
-        *,
-        enabled: bool,
-    ) -> None:
-        self._crawler = crawler
-        self._scopes = scopes
-        self.parking = parking
-        self._decisions = decisions
-        self._is_enabled = enabled
+    def __init__(self, crawl: Crawl, gate: Gate) -> None:
+        self._crawler = crawl.crawler
+        self._scopes = crawl.scopes
+        self._decisions = crawl.decisions
+        self._is_enabled = crawl.config.controls
+        self._gate = gate
+        self._stand_ins = StandIns(crawl, gate)
         self._pages: dict[str, _ControlPage] = {}
         self._on_the_way: dict[str, Request] = {}
         """Each scope's control request that has yet to pass the gate."""
-        hooks.forgotten.append(lambda name: self._pages.pop(name, None))
+        crawl.hooks.forgotten.append(lambda name: self._pages.pop(name, None))
 
-    def served(self, download: Download) -> None:
-        """Keep a healthy request as its scope's control page, if it may be repeated."""
-        request, response, scope = download.request, download.response, download.route.scope
-        known = self._pages.get(scope)
-        if not self._is_enabled or (known and download.sent - known.served_at < _KEPT_FOR):
-            return
-        meta = request.meta
+    def must_wait(self, download: Download) -> bool:
+        """Whether a pace wants to test the host with another request before this one."""
+        scope = suspect_of(self._scopes, download.route)
+        wants_control = self._scopes[scope].controller.wants_control
+        return wants_control and not (download.is_control or download.is_robots)
+
+    async def wait(self, download: Download) -> None:
+        route = download.route
+        if (scope := suspect_of(self._scopes, route)) in self._pages:
+            self._send_ahead(scope)
+        elif self._stand_ins.is_wanted(route):
+            await self._stand_ins.wait(download)
+
+    def answered(self, download: Download) -> None:
+        """Line up the request that the paces want next, now that they have seen an answer."""
+        route = download.route
+        if self._is_enabled and download.answer and download.answer.verdict is Verdict.HEALTHY:
+            for name in (route.scope, *download.extras):
+                known = self._pages.get(name)
+                if known is None or download.sent - known.served_at >= _KEPT_FOR:
+                    self._keep_page(name, download)
+        scope = suspect_of(self._scopes, route)
+        wants_control = self._scopes[scope].controller.wants_control
+        if wants_control or self._stand_ins.has_aside(route):
+            has_page = scope in self._pages
+            if wants_control and has_page and self._gate.has_waiters(route):
+                self._send_ahead(scope)
+            self._stand_ins.finished(route, is_needed=not has_page)
+
+    def _keep_page(self, scope: str, download: Download) -> None:
+        """Keep a healthy request as a scope's control page, if it may be repeated."""
+        request, response, meta = download.request, download.response, download.request.meta
         is_plain = request.method == "GET" and not any(map(meta.get, _NOT_PLAIN_META))
-        if not is_plain or request.body or download.is_robots or ControlState(request).is_control:
+        if not is_plain or request.body or is_our_own(request):
             return
         if response and len(response.body) <= _LARGEST_PAGE:
             kept = {key: meta[key] for key in meta if not str(key).startswith(_SPENT_META)}
@@ -88,10 +99,7 @@ class Controls:
                 request.url, request.headers.copy(), kept, download.sent
             )
 
-    def has_page(self, scope: str) -> bool:
-        return scope in self._pages
-
-    def send_ahead(self, scope: str) -> None:
+    def _send_ahead(self, scope: str) -> None:
         """Send a control request to the front of the line, for a request that waits there."""
         pace, page = self._scopes[scope], self._pages[scope]
         pace.controller.wants_control = False
@@ -100,13 +108,16 @@ class Controls:
         pace.pause(clock.now() + _HEAD_START)
         meta = {**page.meta, "dont_retry": True, "dont_cache": True, "dont_redirect": True}
         request = Request(page.url, NO_CALLBACK, headers=page.headers, meta=meta)
-        ControlState(request).is_control = True
+        FetchState(request).is_control = True
         self._on_the_way[scope] = request
         deferred_from_coro(self._download(scope, request))
 
     def sent(self, download: Download) -> None:
-        if ControlState(download.request).is_control:  # A stand-in would have been sent anyway.
-            scope = download.route.scope
+        if FetchState(download.request).is_control:  # A stand-in would have been sent anyway.
+            route = download.route
+            scope = next(
+                (n for n in route.names if self._on_the_way.get(n) is download.request), route.scope
+            )
             self._on_the_way.pop(scope, None)
             reason = "a page that was healthy is asked for again, to tell bad pages from a ban"
             self._decisions.record(
@@ -124,10 +135,3 @@ class Controls:
                 # A middleware has dropped or answered it, as it would the next time.
                 del self._on_the_way[scope]
                 self._pages.pop(scope, None)
-
-
-def is_from_a_cache(response: Response) -> bool:
-    """A CDN's copy of the control page says nothing about the server behind it."""
-    headers = response.headers
-    statuses = [*headers.getlist(b"X-Cache"), *headers.getlist(b"CF-Cache-Status")]
-    return headers.get(b"Age") not in {None, b"0"} or any(b"HIT" in s.upper() for s in statuses)

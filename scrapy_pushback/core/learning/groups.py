@@ -19,13 +19,11 @@ from collections import Counter
 from copy import deepcopy
 from dataclasses import dataclass, field
 
+from scrapy_pushback.core import clock
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.hooks import Hooks
 from scrapy_pushback.core.learning.siblings import LEAST_REFUSALS, LONGEST_MEASUREMENT, Siblings
-from scrapy_pushback.core.public.decisions import Decisions
 from scrapy_pushback.core.scopes.names import scope_name
-from scrapy_pushback.core.scopes.registry import Scopes
-from scrapy_pushback.core.scopes.router import Router
 from scrapy_pushback.pacing.controller import Controller, Phase
 from scrapy_pushback.pacing.records import Action, Step
 from scrapy_pushback.protocol.domains import site_of
@@ -71,25 +69,26 @@ class _Group:
 
 
 class SiblingGroups:
-    def __init__(self, scopes: Scopes, router: Router, decisions: Decisions, hooks: Hooks) -> None:
-        self._scopes = scopes
-        self._router = router
-        self._decisions = decisions
+    def __init__(self, crawl: Crawl) -> None:
+        self._scopes = crawl.scopes
+        self._router = crawl.router
+        self._decisions = crawl.decisions
         self._siblings: dict[str, Siblings] = {}
         """The evidence for each group that might be formed, the oldest first."""
         self._groups: dict[str, _Group] = {}
         self._trials: dict[str, str] = {}
         """The group of each host that is on trial outside it."""
         self._mistakes: Counter[str] = Counter()
-        hooks.forgotten.append(self._forget)
+        crawl.hooks.forgotten.append(self._forget)
 
-    def accepted(self, download: Download, now: float) -> None:
+    def accepted(self, download: Download) -> None:
         host = download.route.host
         if group := self._router.group_of(host):
             self._member_accepted(group, host, download)
         elif host in self._trials:
             self._trial_page(self._trials[host])
         elif self._siblings:
+            now = clock.now()
             self._drop_old_evidence(now)
             for name in _group_names(download):
                 if name in self._siblings:

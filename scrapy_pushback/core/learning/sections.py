@@ -9,6 +9,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from scrapy.utils.httpobj import urlparse_cached
+
+from scrapy_pushback.core.crawl import Crawl
+from scrapy_pushback.core.gate.download import Download
+from scrapy_pushback.core.scopes.names import scope_name
+from scrapy_pushback.pacing.records import Action, Step
+from scrapy_pushback.protocol.paths import section_of
+from scrapy_pushback.protocol.verdict import Answer
+
 # A section gets a scope when chance would explain its refusals less often than this.
 _CHANCE = 0.02
 _LEAST_REFUSALS = 3
@@ -42,3 +51,40 @@ class RefusedSection:
     def rate(self, now: float) -> float:
         """Return the requests a second that the section has accepted."""
         return max(self.accepted, 1) / max(now - self.since, 1.0)
+
+
+class Sections:
+    def __init__(self, crawl: Crawl) -> None:
+        self._crawl = crawl
+        self._refused: dict[str, RefusedSection] = {}
+        crawl.hooks.forgotten.append(lambda name: self._refused.pop(name, None))
+
+    def accepted(self, download: Download) -> None:
+        if refused := self._refused.get(download.route.host):
+            refused.accept(section_of(urlparse_cached(download.request).path))
+
+    def refused(self, download: Download, answer: Answer, now: float) -> None:
+        if download.failed_at is not None or download.is_control:
+            return
+        host, section = download.route.host, section_of(urlparse_cached(download.request).path)
+        refused = self._refused.get(host)
+        if refused is None or refused.section != section:
+            self._refused[host] = RefusedSection(section, now)
+            return
+        refused.refused += 1
+        # A section that has never been served may simply be forbidden or broken.
+        if refused.has_own_limiter and (refused.accepted or answer.names_the_rate):
+            self._limit(download, answer, self._refused.pop(host), now)
+
+    def _limit(
+        self, download: Download, answer: Answer, refused: RefusedSection, now: float
+    ) -> None:
+        crawl, host = self._crawl, download.route.host
+        name = scope_name(host, "path", refused.section)
+        if crawl.scopes.rules.get(f"path {name}"):
+            return
+        crawl.scopes[host].forget_limit()
+        crawl.scopes[name].seed(refused.rate(now), answer.cause, now)
+        crawl.router.set_rule(f"path {name}", answer.cause)
+        reason = "only this path is refused, so it gets a limit of its own"
+        crawl.decisions.announce(name, Step(Action.SCOPE, "path_limit", reason), download.request)

@@ -15,11 +15,12 @@ from scrapy.utils.asyncio import CallLaterResult, call_later
 from twisted.internet.defer import Deferred
 
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.gate.gate import Gate
-from scrapy_pushback.core.queue.parking import Parking
-from scrapy_pushback.core.scopes.registry import Scopes
+from scrapy_pushback.core.learning.owner import suspect_of
 from scrapy_pushback.core.scopes.route import Route
+from scrapy_pushback.pacing.pace import HostPace
 
 _FIRST_DISTANCE = 16
 # For all hosts together. It leaves room among the requests that may be parked at no cost.
@@ -31,17 +32,17 @@ _LONGEST_LOOK = 1.0
 
 
 class StandIns:
-    def __init__(self, scopes: Scopes, gate: Gate, parking: Parking) -> None:
-        self._scopes = scopes
+    def __init__(self, crawl: Crawl, gate: Gate) -> None:
+        self._scopes = crawl.scopes
         self._gate = gate
-        self._parking = parking
+        self._parking = crawl.parking
         self._aside: dict[Route, deque[Deferred[None]]] = {}
         self._timers: dict[Route, CallLaterResult] = {}
         self._count = 0
 
     def is_wanted(self, route: Route) -> bool:
         """A host that says "slow down" would say so to any page."""
-        controller = self._scopes[route.scope].controller
+        controller = self._pace(route).controller
         episode = controller.episode
         return bool(controller.wants_control and episode and not episode.names_the_rate)
 
@@ -51,7 +52,7 @@ class StandIns:
     async def wait(self, download: Download) -> None:
         """Set a request aside, or make it the stand-in if enough others have been."""
         route = download.route
-        episode = self._scopes[route.scope].controller.episode
+        episode = self._pace(route).controller.episode
         if episode is None:
             return
         distance = _FIRST_DISTANCE << min(episode.failed_tries, _MOST_ASIDE.bit_length())
@@ -63,10 +64,9 @@ class StandIns:
             aside = self._aside.setdefault(route, deque())
             aside.insert(0 if is_retry else len(aside), called_back)  # The last is the stand-in.
             self._look_later(route)
-            self._gate.give_up_turn(download)
             self._count += 1
             try:
-                await self._parking.wait(download.request, called_back)
+                await self._parking.wait(download.request, called_back, alone=True)
             finally:
                 self._count -= 1
         download.is_control = self.is_wanted(route) and not is_retry
@@ -83,8 +83,11 @@ class StandIns:
         elif route in self._aside:
             self._look(route, is_idle=False)
 
+    def _pace(self, route: Route) -> HostPace:
+        return self._scopes[suspect_of(self._scopes, route)]
+
     def _look(self, route: Route, *, is_idle: bool) -> None:
-        pace, aside, now = self._scopes[route.scope], self._aside[route], clock.now()
+        pace, aside, now = self._pace(route), self._aside[route], clock.now()
         called = []
         if pace.controller.episode is None or self._scopes.unavailable(route, now):
             called = list(aside)
@@ -109,7 +112,7 @@ class StandIns:
 
     def _look_later(self, route: Route) -> None:
         self._stop_looking(route)
-        due = self._scopes[route.scope].due()
+        due = self._pace(route).due()
         wait = min(max(due - clock.now(), 0.0), _LONGEST_LOOK) if due < math.inf else _LONGEST_LOOK
         self._timers[route] = call_later(wait + _IDLE, self._timer_fired, route)
 

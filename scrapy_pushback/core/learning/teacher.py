@@ -1,7 +1,7 @@
-"""Tell a pace how an attempt went, and record what it decides.
+"""Tell each scope of a download what its answer means for it, and record what the paces decide.
 
-Each method takes the scope's name and that scope's own `Attempt`, so that one download can
-teach several paces. For its main scope, the download itself is the attempt.
+Each scope sees the download as an `Attempt` of its own. For the main scope, the download itself
+is that attempt.
 """
 
 from __future__ import annotations
@@ -9,32 +9,33 @@ from __future__ import annotations
 import logging
 
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.answers import UNRELATED
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.gate.gate import Gate
-from scrapy_pushback.core.learning.controls import Controls, ControlState, is_from_a_cache
-from scrapy_pushback.core.learning.stand_ins import StandIns
-from scrapy_pushback.core.public.decisions import Decisions
+from scrapy_pushback.core.learning.groups import SiblingGroups
+from scrapy_pushback.core.learning.owner import may_be_a_limit, owner_of
+from scrapy_pushback.core.learning.sections import Sections
 from scrapy_pushback.core.request.state import FetchState, has_state
 from scrapy_pushback.core.retries.state import RetryState
-from scrapy_pushback.core.scopes.registry import Scopes
-from scrapy_pushback.core.scopes.route import Route
+from scrapy_pushback.core.scopes.names import account_label_in, kind_of, scope_name
 from scrapy_pushback.pacing.records import Attempt, Reaction
-from scrapy_pushback.protocol.verdict import ANSWERS, Answer, Verdict
+from scrapy_pushback.protocol.verdict import ANSWERS, FAILURES, Answer, Verdict
 
 # scrapy-zyte-api clears the start delay of its slots, which nothing would ever shorten.
 _ZYTE_SLOT = "zyte-api@"
+_INFERRED = {"path", "group"}
 
 
-class Feedback:
-    def __init__(
-        self, scopes: Scopes, gate: Gate, decisions: Decisions, controls: Controls
-    ) -> None:
-        self._scopes = scopes
+class Teacher:
+    def __init__(self, crawl: Crawl, gate: Gate) -> None:
+        self._config = crawl.config
+        self._scopes = crawl.scopes
+        self._router = crawl.router
+        self._decisions = crawl.decisions
         self._gate = gate
-        self._decisions = decisions
-        self.controls = controls
-        self._stand_ins = StandIns(scopes, gate, controls.parking)
+        self._groups = SiblingGroups(crawl)
+        self._sections = Sections(crawl)
 
     def describe(self, download: Download) -> None:
         """Fill in what a pace must know of the request's past, before it reaches the gate."""
@@ -45,38 +46,93 @@ class Feedback:
             if fetch.hops:
                 download.redirected_at = dict(fetch.pending_hops).get(download.route.scope)
             download.failed_at, download.repeats = retries.failed_at, retries.repeats
-            download.is_control = ControlState(request).is_control
+            download.is_control = fetch.is_control
         download.is_timed = request.meta.get("autothrottle_dont_adjust_delay") is not True
         if not download.is_timed and str(request.meta.get("download_slot")).startswith(_ZYTE_SLOT):
             self._scopes[download.route.scope].skip_start_delay()
 
-    def must_wait(self, download: Download) -> bool:
-        """Whether the pace wants to test the host with another request before this one."""
-        wants_control = self._scopes[download.route.scope].controller.wants_control
-        return wants_control and not (download.is_control or download.is_robots)
-
-    async def wait(self, download: Download) -> None:
+    def obey(self, download: Download, answer: Answer) -> None:
+        """Follow the wait and the quotas that an answer declares."""
         route = download.route
-        if self.controls.has_page(route.scope):
-            self.controls.send_ahead(route.scope)
-        elif self._stand_ins.is_wanted(route):
-            await self._stand_ins.wait(download)
+        if answer.quotas and not self._config.trusts_quotas_of(route.host):
+            answer = answer._replace(quotas=())
+        account = route.extras[0] if route.extras and kind_of(route.extras[0]) == "account" else ""
+        if answer.quotas and (quota := self._named_quota(download, answer, account)):
+            # A wait that comes while the quota has requests left is some other limit's.
+            own_wait = answer.retry_after if answer.quota_is_spent else None
+            self._obey_in(quota, download, answer._replace(retry_after=own_wait))
+            answer = answer._replace(
+                quotas=(), retry_after=None if own_wait else answer.retry_after
+            )
+        is_a_wait = answer.retry_after and answer.verdict in FAILURES
+        scope = self._owner(download, answer) if is_a_wait else account or route.scope
+        if scope != route.scope and kind_of(scope) in _INFERRED:
+            # Such a scope is only our own guess, so the wait also holds whom the site knows.
+            self._obey_in(scope, download, answer._replace(quotas=()))
+            scope = account or route.scope
+        self._obey_in(scope, download, answer)
+        pace = download.pace
+        if download.host is not pace and pace.held_until > (now := clock.now()):
+            download.host.hold(pace.held_until - now, "retry_after", now)
 
-    def obey(self, scope: str, attempt: Attempt, answer: Answer, download: Download) -> None:
-        """Follow the wait or the quotas that an answer declares."""
-        if hold := self._scopes[scope].obey(attempt, answer, clock.now()):
+    def teach(self, download: Download, answer: Answer) -> Reaction:
+        """Let each scope learn from the final verdict. Return the owner's reaction."""
+        main = download.route.scope
+        if not download.is_robots and main == download.route.host:
+            self._look_for_scopes(download, answer)
+        owner = download.owner = self._owner(download, answer)
+        seen = UNRELATED if download.is_control and _is_cdn_copy(download, answer) else answer
+        if owner == main and not download.extras:
+            reaction = self._teach_in(main, download, seen, download)
+        else:
+            reactions = {}
+            for name in dict.fromkeys((main, *download.extras, owner)):
+                attempt = _attempt_in(name, download)
+                attempt.is_excused = name != owner and answer.verdict is not Verdict.HOP
+                reactions[name] = self._teach_in(name, attempt, seen, download)
+            reaction = reactions[owner]
+        if download.hops or answer.verdict is Verdict.HOP:
+            self._follow_chain(download, answer)
+        return reaction
+
+    def _owner(self, download: Download, answer: Answer) -> str:
+        if answer.verdict is Verdict.HEALTHY or download.is_robots or not download.adapts:
+            return download.route.scope
+        # A scope may have been found while the download was under way, or by its answer.
+        route = self._router.refresh(download)
+        owner = owner_of(self._scopes, route, answer)
+        return download.route.scope if owner == route.scope else owner
+
+    def _look_for_scopes(self, download: Download, answer: Answer) -> None:
+        """Look for a limiter that belongs to less than the host, or to more."""
+        if answer.verdict is Verdict.HEALTHY:
+            self._groups.accepted(download)
+            self._sections.accepted(download)
+            return
+        if not (may_be_a_limit(answer) and download.adapts and self._config.limits.backoff):
+            return
+        has_account = any(kind_of(name) == "account" for name in download.route.extras)
+        is_a_paths = kind_of(owner_of(self._scopes, download.route, answer)) == "path"
+        if not (answer.quota_is_spent or has_account or is_a_paths):
+            self._groups.refused(download, answer, clock.now())
+            self._sections.refused(download, answer, clock.now())
+
+    def _named_quota(self, download: Download, answer: Answer, account: str) -> str | None:
+        host, resource = download.route.host, answer.quotas[0].resource
+        if resource or answer.verdict is Verdict.HEALTHY:
+            self._router.learn_quota(download.request, host, resource)
+        return scope_name(host, "quota", resource) + account_label_in(account) if resource else None
+
+    def _obey_in(self, scope: str, download: Download, answer: Answer) -> None:
+        if hold := self._scopes[scope].obey(_attempt_in(scope, download), answer, clock.now()):
             route = download.route
             name = route.host if scope == route.scope else scope
             self._decisions.record(name, hold, download.request)
 
-    def teach(self, scope: str, attempt: Attempt, answer: Answer, download: Download) -> Reaction:
-        """Let a pace learn from the final verdict."""
+    def _teach_in(
+        self, scope: str, attempt: Attempt, answer: Answer, download: Download
+    ) -> Reaction:
         pace, now = self._scopes[scope], clock.now()
-        if answer.verdict is Verdict.HEALTHY and attempt is download:
-            self.controls.served(download)
-            is_repeat = download.is_control and ControlState(download.request).is_control
-            if is_repeat and download.response and is_from_a_cache(download.response):
-                answer = UNRELATED
         reaction = pace.answered(attempt, answer, now)
         if reaction.started_pushing_back:
             wait = max(pace.held_until - now, 0.0)
@@ -90,7 +146,7 @@ class Feedback:
         self._scopes.check_stop(scope, now)
         return reaction
 
-    def follow_chain(self, download: Download, answer: Answer) -> None:
+    def _follow_chain(self, download: Download, answer: Answer) -> None:
         """Pass a redirect chain's final verdict to the hosts that only redirected."""
         state = FetchState(download.request)
         hops = state.pending_hops
@@ -104,14 +160,28 @@ class Feedback:
                 if scope != download.route.scope:
                     attempt = download.copy()
                     attempt.sent, attempt.in_flight, attempt.at_limit = sent, 0, False
-                    self.teach(scope, attempt, shared, download)
+                    self._teach_in(scope, attempt, shared, download)
                     self._gate.review(scope)
 
-    def finished(self, route: Route) -> None:
-        """Line up the request that the pace wants next, now that it has seen an answer."""
-        wants_control = self._scopes[route.scope].controller.wants_control
-        if wants_control or self._stand_ins.has_aside(route):
-            has_page = self.controls.has_page(route.scope)
-            if wants_control and has_page and self._gate.has_waiters(route):
-                self.controls.send_ahead(route.scope)
-            self._stand_ins.finished(route, is_needed=not has_page)
+
+def _attempt_in(scope: str, download: Download) -> Attempt:
+    """Return a download as one of its scopes sees it."""
+    if scope == download.route.scope:
+        return download
+    attempt = download.extras.get(scope)
+    if attempt is None:  # The scope was found while the download was under way.
+        attempt = download.copy()
+        attempt.in_flight, attempt.at_limit = 0, False
+    attempt.latency, attempt.adapts = download.latency, download.adapts
+    return attempt
+
+
+def _is_cdn_copy(download: Download, answer: Answer) -> bool:
+    """A CDN's copy of the control page says nothing about the server behind it."""
+    response = download.response
+    is_repeat = answer.verdict is Verdict.HEALTHY and FetchState(download.request).is_control
+    if response is None or not is_repeat:
+        return False
+    headers = response.headers
+    statuses = [*headers.getlist(b"X-Cache"), *headers.getlist(b"CF-Cache-Status")]
+    return headers.get(b"Age") not in {None, b"0"} or any(b"HIT" in s.upper() for s in statuses)

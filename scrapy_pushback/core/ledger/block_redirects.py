@@ -15,12 +15,11 @@ from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 from scrapy import Request
-from scrapy.crawler import Crawler
 from scrapy.http import HtmlResponse, Response
 from scrapy.utils.response import get_meta_refresh
 
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.hooks import Hooks
 from scrapy_pushback.core.public.spider_hooks import AskSpider
 from scrapy_pushback.core.request.redirects import (
     RedirectState,
@@ -28,7 +27,7 @@ from scrapy_pushback.core.request.redirects import (
     first_url,
     is_file_that_cannot_redirect,
 )
-from scrapy_pushback.core.retries.refusals import is_our_own
+from scrapy_pushback.core.request.state import is_our_own
 from scrapy_pushback.core.retries.retrier import Retrier
 from scrapy_pushback.protocol.verdict import Answer, Verdict
 
@@ -38,14 +37,14 @@ _HEAD_BYTES = 4096
 
 
 class BlockRedirects:
-    def __init__(self, crawler: Crawler, hooks: Hooks, retrier: Retrier) -> None:
+    def __init__(self, crawl: Crawl, retrier: Retrier) -> None:
         self._retrier = retrier
-        self._longest_refresh = crawler.settings.getint("METAREFRESH_MAXDELAY")
+        self._longest_refresh = crawl.crawler.settings.getint("METAREFRESH_MAXDELAY")
         self._unfollowable: dict[str, None] = {}
         """The hosts whose block pages can't be downloaded."""
         self._block_pages: dict[str, str] = {}
         """The redirect targets that were last seen to be block pages, each with the cause."""
-        hooks.judged.append(self._judged)
+        crawl.hooks.judged.append(self._judged)
 
     def is_block_page(self, url: str) -> bool:
         return _page(url) in self._block_pages

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from scrapy import Request
 from scrapy.exceptions import IgnoreRequest
 from scrapy.http import Response
 
+from scrapy_pushback.adapter.contract import FORBIDDEN_BY_ROBOTS, TOO_MANY_REDIRECTS
 from scrapy_pushback.core.gate.answers import answer_for
-from scrapy_pushback.core.request.redirects import is_file_that_cannot_redirect
+from scrapy_pushback.core.request.redirects import first_url, is_file_that_cannot_redirect
+from scrapy_pushback.core.request.state import has_meta_of, is_counted_as_retry
 from scrapy_pushback.core.retries.policy import RetryPolicy
 from scrapy_pushback.core.retries.refusals import refusal_in, why_refused
+from scrapy_pushback.core.scopes.route import route_of
 from scrapy_pushback.exceptions import Blocked, HostUnavailable
 from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
 
@@ -26,9 +29,6 @@ _UNWANTED = {
     "UnsupportedURLSchemeError",
 }
 _REDIRECTS = {301, 302, 303, 307, 308}
-# Scrapy tells these cases of IgnoreRequest from the others only by their message.
-_FORBIDDEN = "Forbidden by robots.txt"
-_TOO_MANY_REDIRECTS = "max redirections reached"
 
 
 class Outcome(str, Enum):
@@ -55,6 +55,46 @@ class Loss(NamedTuple):
 
 
 REDIRECT_LOOP = Loss("redirect_loop", "its redirects never led to a page")
+
+Result = Response | Request | BaseException
+
+
+class Entry:
+    """What is known of one request in progress."""
+
+    blocked_original: Request | None = None
+    """The request that was redirected to this one, if this one's URL is a block page's."""
+    answer: Answer | None = None
+    result: Result | None = None
+    """What it left the downloader with."""
+    state: dict[str, Any]
+    """What the request remembered until then, in case the spider retries it."""
+    has_run_out = False
+    """`get_retry_request` has said that no retry is left."""
+    outcome: Outcome | None = None
+    loss: Loss | None = None
+    """A delivered page has one too, if a file of one of its items was lost."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.first_url = first_url(request)
+
+    def end(self, ending: Outcome | Loss) -> None:
+        if isinstance(ending, Loss):
+            self.outcome = Outcome.LOST
+            self.loss = ending._replace(scope=route_of(self.request).scope)
+        else:
+            self.outcome = ending
+
+    def is_repeated_by(self, other: Request) -> bool:
+        """Whether a request that the spider has made asks for the same again."""
+        request, origin = self.request, self.state.get("origin", {})
+        if is_counted_as_retry(other) and has_meta_of(other, request):
+            return True
+        return (other.method, other.url, other.body) in {
+            (request.method, request.url, request.body),
+            (origin.get("method"), origin.get("url"), origin.get("body")),
+        }
 
 
 def ending_of_response(request: Request, response: Response, policy: RetryPolicy) -> Outcome | Loss:
@@ -83,9 +123,9 @@ def ending_of(
             return Outcome.UNFINISHED
         return Loss(error.cause, error.reason, was_unreachable=True)
     if isinstance(error, IgnoreRequest):
-        if str(error) == _TOO_MANY_REDIRECTS:
+        if str(error) == TOO_MANY_REDIRECTS:
             return REDIRECT_LOOP
-        return Outcome.FORBIDDEN if str(error) == _FORBIDDEN else Outcome.IGNORED
+        return Outcome.FORBIDDEN if str(error) == FORBIDDEN_BY_ROBOTS else Outcome.IGNORED
     if is_closing:  # A forced close breaks the open connections.
         return Outcome.UNFINISHED
     if any(cls.__name__ in _UNWANTED for cls in type(error).__mro__):

@@ -12,11 +12,9 @@ from scrapy_pushback.core.ledger.ledger import Ledger
 class FailedFiles:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
+        # A media pipeline remembers each result, and gives it to later items with that URL.
         self._lost: dict[str, Loss] = {}
-        """A media pipeline remembers each result, and gives it to later items with that URL."""
-
-    def download_lost(self, url: str, loss: Loss) -> None:
-        self._lost[url] = loss
+        ledger.lost_files = self._lost
 
     def not_stored(self, request: Request, error: BaseException, source: object) -> None:
         if request.url not in self._lost:

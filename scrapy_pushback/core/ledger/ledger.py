@@ -16,20 +16,20 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 from scrapy import Request, signals
-from scrapy.crawler import Crawler
 from scrapy.http import Response
 
 from scrapy_pushback.adapter import engine, observers
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.hooks import Hooks
 from scrapy_pushback.core.ledger.block_redirects import BlockRedirects
 from scrapy_pushback.core.ledger.endings import (
     REDIRECT_LOOP,
+    Entry,
     Loss,
     Outcome,
+    Result,
     ending_of,
     ending_of_response,
 )
@@ -40,7 +40,6 @@ from scrapy_pushback.core.ledger.shared_targets import (
     SharedTargets,
 )
 from scrapy_pushback.core.request.redirects import (
-    first_url,
     is_redirect_of,
     remember_origin,
 )
@@ -49,78 +48,30 @@ from scrapy_pushback.core.request.state import (
     end_fetch,
     has_meta_of,
     is_counted_as_retry,
+    is_our_own,
     resume_fetch,
 )
 from scrapy_pushback.core.retries.outages import Outages
-from scrapy_pushback.core.retries.policy import RetryPolicy
-from scrapy_pushback.core.retries.refusals import clear_refusal_flag, is_our_own
+from scrapy_pushback.core.retries.refusals import clear_refusal_flag
+from scrapy_pushback.core.retries.retrier import Retrier
 from scrapy_pushback.core.retries.state import RetryState
-from scrapy_pushback.core.scopes.route import route_of
-from scrapy_pushback.protocol.verdict import Answer, Verdict
+from scrapy_pushback.protocol.verdict import Verdict
 
 _NOT_FOLLOWED = (Outcome.FORBIDDEN, Outcome.IGNORED, Outcome.DUPLICATE)
 _DROPPED_RETRY = Loss("filtered", "a middleware retried it without dont_filter")
 _RAN_OUT = Loss("retries", "the project's own code retried it until no retry was left")
 
-Result = Response | Request | BaseException
-
-
-class Entry:
-    """What is known of one request in progress."""
-
-    blocked_original: Request | None = None
-    """The request that was redirected to this one, if this one's URL is a block page's."""
-    answer: Answer | None = None
-    result: Result | None = None
-    """What it left the downloader with."""
-    state: dict[str, Any]
-    """What the request remembered until then, in case the spider retries it."""
-    has_run_out = False
-    """`get_retry_request` has said that no retry is left."""
-    outcome: Outcome | None = None
-    loss: Loss | None = None
-    """A delivered page has one too, if a file of one of its items was lost."""
-
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.first_url = first_url(request)
-
-    def end(self, ending: Outcome | Loss) -> None:
-        if isinstance(ending, Loss):
-            self.outcome = Outcome.LOST
-            self.loss = ending._replace(scope=route_of(self.request).scope)
-        else:
-            self.outcome = ending
-
-    def is_repeated_by(self, other: Request) -> bool:
-        """Whether a request that the spider has made asks for the same again."""
-        request, origin = self.request, self.state.get("origin", {})
-        if is_counted_as_retry(other) and has_meta_of(other, request):
-            return True
-        return (other.method, other.url, other.body) in {
-            (request.method, request.url, request.body),
-            (origin.get("method"), origin.get("url"), origin.get("body")),
-        }
-
 
 class Ledger:
-    def __init__(
-        self,
-        crawler: Crawler,
-        policy: RetryPolicy,
-        hooks: Hooks,
-        losses: Losses,
-        outages: Outages,
-        targets: SharedTargets,
-        block_redirects: BlockRedirects,
-    ) -> None:
-        self._crawler = crawler
-        self._hooks = hooks
+    def __init__(self, crawl: Crawl, retrier: Retrier, outages: Outages, losses: Losses) -> None:
+        self._crawler = crawl.crawler
+        self._hooks = crawl.hooks
         self._losses = losses
         self._outages = outages
-        self._targets = targets
-        self._block_redirects = block_redirects
-        self._policy = policy
+        self._traits = crawl.traits
+        self.block_redirects = BlockRedirects(crawl, retrier)
+        self._targets = SharedTargets(crawl, self.block_redirects.is_block_page)
+        self._policy = retrier.policy
         self._accepted = 0
         self._counts: Counter[Outcome] = Counter()
         self._successors: dict[Request, Entry] = {}
@@ -129,16 +80,13 @@ class Ledger:
         self._direct: dict[Request, Entry] = {}
         """The requests that were given to `engine.download_async`, such as items' files."""
         self.entries: dict[Request, Entry] = {}
-        self.on_response: list[Callable[[Request], None]] = []
-        """Called just before a scheduled request's response goes to its callback."""
-        self.on_end: list[Callable[[Entry], None]] = []
-        """Called when the engine is done with a scheduled request."""
-        self.on_lost_download: list[Callable[[str, Loss], None]] = []
-        """Called with the URL of a lost request that never was in the scheduler."""
-        hooks.judged.append(self._judged)
+        self.lost_files: dict[str, Loss] | None = None
+        """With a media pipeline: why each lost URL that never was in the scheduler was lost."""
+        crawl.hooks.judged.append(self._judged)
 
     def open(self) -> None:
         self._accepted = observers.queued_requests(self._crawler) or 0
+        observers.revise_close_reason(self._crawler, self._losses.finish_reason)
         observers.observe_requests(self._crawler, self)
         observers.watch_retries_run_out(self._crawler, self._ran_out)
 
@@ -201,8 +149,8 @@ class Ledger:
         if entry.has_run_out and entry.outcome is Outcome.DELIVERED:
             entry.end(_RAN_OUT)
         self._count(entry)
-        for listener in self.on_end:
-            listener(entry)
+        for hook in self._hooks.ended:
+            hook(entry)
 
     def reason_for(self, refusal: Response) -> str:
         """Say why a refusal that is on its way to the spider was not retried."""
@@ -224,8 +172,8 @@ class Ledger:
     def closing(self) -> None:
         queued, counts = observers.queued_requests(self._crawler), self._counts
         stats: dict[str, int] = {}
-        job = self._hooks.job
-        if queued is not None and not (job and job.failure):
+        saved = self._traits.saved_work
+        if queued is not None and not (saved and saved.failure):
             counts[Outcome.UNFINISHED] += queued
             stats["accepted"] = self._accepted
             if missing := self._accepted - counts.total():
@@ -238,7 +186,7 @@ class Ledger:
 
     def _new_entry(self, request: Request) -> Entry:
         entry = Entry(request)
-        entry.blocked_original = self._block_redirects.original(request)
+        entry.blocked_original = self.block_redirects.original(request)
         return entry
 
     def _judged(self, download: Download) -> None:
@@ -251,11 +199,11 @@ class Ledger:
         ending = self._ending(entry, result)
         was_check = self._targets.fetched(request, is_delivered=ending is Outcome.DELIVERED)
         if isinstance(result, BlockedTarget):
-            return self._block_redirects.retry_unchecked(result.original, request.url)
+            return self.block_redirects.retry_unchecked(result.original, request.url)
         if was_check or isinstance(result, DuplicateTarget):
             ending = Outcome.DUPLICATE
         if entry.blocked_original and ending in _NOT_FOLLOWED:
-            return self._block_redirects.retry(entry.blocked_original)
+            return self.block_redirects.retry(entry.blocked_original)
         entry.end(ending)
         if entry.loss or ending is Outcome.UNFINISHED or RetryState(request).last_failure:
             self._failed[request] = entry
@@ -263,8 +211,8 @@ class Ledger:
         if ending is Outcome.DUPLICATE:
             return self._drop_duplicate(request)
         if isinstance(result, Response):
-            for listener in self.on_response:
-                listener(request)
+            for hook in self._hooks.delivering:
+                hook(request)
         return result
 
     def _ending(self, entry: Entry, result: Response | BaseException) -> Outcome | Loss:
@@ -291,16 +239,15 @@ class Ledger:
             return result
         ending = self._ending(entry, result)
         if entry.blocked_original and ending in _NOT_FOLLOWED:
-            return self._block_redirects.retry(entry.blocked_original)
+            return self.block_redirects.retry(entry.blocked_original)
         entry.end(ending)
         end_fetch(request)
         if isinstance(result, Response):
             clear_refusal_flag(result)
         self._accepted += 1
         self._count(entry)
-        if entry.loss:
-            for listener in self.on_lost_download:
-                listener(entry.first_url, entry.loss)
+        if entry.loss and self.lost_files is not None:
+            self.lost_files[entry.first_url] = entry.loss
         return result
 
     def _enqueue_successor(
@@ -320,8 +267,8 @@ class Ledger:
         return False
 
     def _refused(self, entry: Entry, successor: Request, outcome: Outcome) -> None:
-        if original := self._block_redirects.original(successor):
-            retry = self._block_redirects.retry(original)
+        if original := self.block_redirects.original(successor):
+            retry = self.block_redirects.retry(original)
             assert self._crawler.engine
             self._successors[retry] = entry
             self._crawler.engine.crawl(retry)

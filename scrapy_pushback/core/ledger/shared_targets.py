@@ -19,10 +19,8 @@ from scrapy import Request
 from scrapy.exceptions import IgnoreRequest
 from twisted.internet.defer import Deferred
 
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.queue.dispatch import Dispatch
-from scrapy_pushback.core.queue.parking import Parking
 from scrapy_pushback.core.request.overrides import past_the_dupefilter
 from scrapy_pushback.core.request.redirects import RedirectState, chain_of, first_of_chain
 
@@ -43,22 +41,15 @@ class BlockedTarget(IgnoreRequest):
 
 
 class SharedTargets:
-    def __init__(
-        self,
-        hooks: Hooks,
-        parking: Parking,
-        dispatch: Dispatch,
-        is_block_page: Callable[[str], bool],
-    ) -> None:
+    def __init__(self, crawl: Crawl, is_block_page: Callable[[str], bool]) -> None:
         self._is_block_page = is_block_page
-        self._parking = parking
-        self._dispatch = dispatch
+        self._parking = crawl.parking
         self._recent: set[int] = set()
         self._older: set[int] = set()
         self._checks: set[Request] = set()
         self._downloading: dict[str, tuple[Request, list[Deferred[None]]]] = {}
         """For each URL in the downloader, its first request and the checks that wait for that."""
-        hooks.before_gate.insert(0, self._spare_download)
+        crawl.hooks.before_gate.insert(0, self._spare_download)
 
     def is_loop(self, redirect: Request) -> bool:
         """A site may set a cookie and redirect to the same page, so one return is allowed."""
@@ -110,9 +101,8 @@ class SharedTargets:
             return
         first, waiters = self._downloading.get(request.url, (request, []))
         if first is not request:
-            self._dispatch.unclaim(request)
             waiters.append(Deferred())
-            await self._parking.wait(request, waiters[-1])
+            await self._parking.wait(request, waiters[-1], alone=True)
         if self._was_delivered(request.url) or self._was_checked(request.url):
             raise DuplicateTarget
         # The host refused it long ago. A download now would look like a new refusal to the pace.

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.retries.refusals import is_our_own
+from scrapy_pushback.core.request.state import is_our_own
 from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
 
 TOP_SCOPES = 10

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.gate import Gate
 from scrapy_pushback.core.queue.dispatch import Dispatch
-from scrapy_pushback.core.scopes.registry import Scopes
 from scrapy_pushback.core.scopes.route import Route
-from scrapy_pushback.core.scopes.router import Router
 from scrapy_pushback.pacing.pace import HostPace
 
 
@@ -42,14 +41,12 @@ class Bound(NamedTuple):
 
 
 class PaceStatus:
-    def __init__(
-        self, scopes: Scopes, router: Router, gate: Gate, dispatch: Dispatch, concurrency: int
-    ) -> None:
-        self._scopes = scopes
-        self._router = router
+    def __init__(self, crawl: Crawl, gate: Gate, dispatch: Dispatch) -> None:
+        self._scopes = crawl.scopes
+        self._router = crawl.router
         self._gate = gate
         self._dispatch = dispatch
-        self._total_concurrency = concurrency
+        self._total_concurrency = crawl.config.total_concurrency
 
     @property
     def queued(self) -> int:

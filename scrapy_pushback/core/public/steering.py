@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.gate import Gate
-from scrapy_pushback.core.public.decisions import Decisions
 from scrapy_pushback.core.scopes.names import scope_name
-from scrapy_pushback.core.scopes.registry import Scopes
-from scrapy_pushback.core.scopes.router import Router
 from scrapy_pushback.core.scopes.stated_limits import parse_pattern
 from scrapy_pushback.pacing.records import Action, Step
 from scrapy_pushback.protocol.domains import canonical_host
 
 
 class Steering:
-    def __init__(self, scopes: Scopes, router: Router, gate: Gate, decisions: Decisions) -> None:
-        self._scopes = scopes
-        self._router = router
+    def __init__(self, crawl: Crawl, gate: Gate) -> None:
+        self._scopes = crawl.scopes
+        self._router = crawl.router
         self._gate = gate
-        self._decisions = decisions
+        self._decisions = crawl.decisions
 
     def hold(self, host: str, seconds: float) -> None:
         name = host if host in self._scopes.paces else _hostname(host)

@@ -1,4 +1,7 @@
-"""Decide what the engine may take from the scheduler, and wake it when that changes."""
+"""Decide what the engine may take from the scheduler, and wake it when that changes.
+
+From the scheduler to the gate a request has its route's *turn*, which keeps the next one queued.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +11,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from scrapy import Request
-from scrapy.crawler import Crawler
 from twisted.internet.defer import Deferred
 
 from scrapy_pushback.adapter import engine
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.gate import FLOOR, Gate
-from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.queue.parking import Parking
 from scrapy_pushback.core.queue.ready_queue import Blocker, ReadyQueue
-from scrapy_pushback.core.scopes.registry import Scopes
 from scrapy_pushback.core.scopes.route import Route
-from scrapy_pushback.core.scopes.router import Router
 
 # At most this many requests from the scheduler wait inside the downloader at no cost.
 _MOST_PARKED = 1000
@@ -28,7 +27,7 @@ _LOOKAHEAD = 4
 
 
 @dataclass(slots=True)
-class _Claims:
+class _Turns:
     """Requests that have left the scheduler and not yet reached the gate."""
 
     count: int = 0
@@ -36,31 +35,22 @@ class _Claims:
 
 
 class Dispatch:
-    def __init__(
-        self,
-        crawler: Crawler,
-        scopes: Scopes,
-        router: Router,
-        gate: Gate,
-        parking: Parking,
-        hooks: Hooks,
-        concurrency: int,
-    ) -> None:
-        self._crawler = crawler
-        self._scopes = scopes
-        self._router = router
+    def __init__(self, crawl: Crawl, gate: Gate) -> None:
+        self._crawler = crawl.crawler
+        self._scopes = crawl.scopes
+        self._router = crawl.router
         self._gate = gate
-        self._hooks = hooks
-        self._parking = parking
-        self._lookahead = _LOOKAHEAD * (concurrency or 16)
-        self._claims: dict[Blocker, _Claims] = {}
-        self._claimed: dict[Request, list[Blocker]] = {}
+        self._traits = crawl.traits
+        self._parking = crawl.parking
+        self._lookahead = _LOOKAHEAD * (crawl.config.total_concurrency or 16)
+        self._turns: dict[Blocker, _Turns] = {}
+        self._turn_of: dict[Request, list[Blocker]] = {}
         self._behind_queue: dict[str, list[tuple[Route, Deferred[None]]]] = {}
         self.queues: list[ReadyQueue] = []
-        parking.on_poll.append(self._end_vain_waits)
-        gate.on_arrival.append(self.unclaim)
-        gate.on_review.append(self._review)
-        scopes.on_rules_changed.append(self.review_all)
+        crawl.hooks.polled.append(self._end_vain_waits)
+        crawl.hooks.turn_ended.append(self.end_turn)
+        crawl.hooks.reviewed.append(self._review)
+        crawl.hooks.routes_changed.append(self.review_all)
 
     def new_queue(self) -> ReadyQueue:
         """Return the ready queue for one of the scheduler's queues."""
@@ -71,27 +61,27 @@ class Dispatch:
     def wake(self) -> None:
         engine.wake_engine(self._crawler)
 
-    def claim(self, request: Request, route: Route) -> None:
+    def begin_turn(self, request: Request, route: Route) -> None:
         """Reserve the route's next send while the request passes the other middlewares."""
-        if not route.host or request in self._claimed:
+        if not route.host or request in self._turn_of:
             return
-        claimed: list[Blocker] = [(route.scope, None)]
+        blockers: list[Blocker] = [(route.scope, None)]
         # Slots share their host's robots.txt delay, so only one of them can send next.
         if route.host != route.scope and self._scopes[route.host].robots_delay:
-            claimed.append((route.host, FLOOR))
-        self._claimed[request] = claimed
-        for blocker in claimed:
-            claims = self._claims.setdefault(blocker, _Claims())
-            claims.count += 1
-            claims.latest = clock.now()
+            blockers.append((route.host, FLOOR))
+        self._turn_of[request] = blockers
+        for blocker in blockers:
+            turns = self._turns.setdefault(blocker, _Turns())
+            turns.count += 1
+            turns.latest = clock.now()
 
-    def unclaim(self, request: Request) -> None:
-        claimed = self._claimed.pop(request, [])
-        for blocker in claimed:
-            self._claims[blocker].count -= 1
-            if not self._claims[blocker].count:
-                del self._claims[blocker]
-        for name, _ in claimed:
+    def end_turn(self, request: Request) -> None:
+        blockers = self._turn_of.pop(request, [])
+        for blocker in blockers:
+            self._turns[blocker].count -= 1
+            if not self._turns[blocker].count:
+                del self._turns[blocker]
+        for name, _ in blockers:
             self._review(name)
             if name in self._behind_queue:
                 self._end_waits(name)
@@ -122,18 +112,18 @@ class Dispatch:
                 turn.callback(None)
 
     @property
-    def has_claims(self) -> bool:
-        return bool(self._claims)
+    def has_turns(self) -> bool:
+        return bool(self._turns)
 
-    def drop_claims(self) -> None:
-        self._claims.clear()
-        self._claimed.clear()
+    def drop_turns(self) -> None:
+        self._turns.clear()
+        self._turn_of.clear()
 
     def needs_backout(self) -> bool:
         active, most = self._load()
         if 0 < most <= active - self._parking.parked:
             return True
-        if self._hooks.sharing and (spare := self._hooks.sharing.spare_requests) is not None:
+        if (spare := self._traits.spare_requests) is not None:
             waiting = active - len(self._gate.open_downloads)
             return waiting - len(self._gate.waiting.counts) >= spare
         # When the scheduler has nothing to hand out, the engine asks a lazy `start()` for more.
@@ -176,12 +166,12 @@ class Dispatch:
         if blocker := self._gate.waiters_ahead_of(route):
             return math.inf, blocker
         due, blocker = self._gate.due(route, now)
-        if claims := self._claims.get((route.host, FLOOR)):
-            behind = claims.latest + self._scopes[route.host].robots_delay
+        if turns := self._turns.get((route.host, FLOOR)):
+            behind = turns.latest + self._scopes[route.host].robots_delay
             if behind > due:
                 due, blocker = behind, (route.host, FLOOR)
-        if claims := self._claims.get((route.scope, None)):
-            behind = self._scopes[route.scope].due_behind(claims.count, claims.latest)
+        if turns := self._turns.get((route.scope, None)):
+            behind = self._scopes[route.scope].due_behind(turns.count, turns.latest)
             if behind > due:
                 return behind, (route.scope, None)
         return due, blocker
@@ -189,5 +179,5 @@ class Dispatch:
     def _review(self, scope: str) -> None:
         for queue in self.queues:
             queue.review(scope)
-        if self._hooks.sharing and self._hooks.sharing.spare_requests is not None:
+        if self._traits.spare_requests is not None:
             self.wake()

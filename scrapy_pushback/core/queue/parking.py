@@ -1,11 +1,16 @@
 """Requests that wait inside the downloader: for the gate, for robots.txt, for a retry.
 
 Such a request is *parked*. It takes none of CONCURRENT_REQUESTS, and doesn't hold up closing.
+Every such wait goes through `Parking.wait`, and nobody who waits has anything to clean up: on
+closing, `Closing` carries the request out to trip.py.
+
+A wait that is the request's *alone* lets the next request of its route leave the scheduler. Any
+other wait keeps that one queued, since it would only wait for the same thing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -20,6 +25,7 @@ from twisted.internet.defer import Deferred
 
 from scrapy_pushback.adapter import engine
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.hooks import Hooks, StartOver
 from scrapy_pushback.core.request.overrides import past_the_dupefilter
 from scrapy_pushback.exceptions import HostUnavailable
 
@@ -31,20 +37,19 @@ _GRACE = 1.0
 _POLL_INTERVAL = 0.2
 
 
-class Closing(Exception):
-    """The crawl is closing. Catch it, and answer with `Parking.send_back`."""
+class Closing(StartOver):
+    """The crawl is closing, so a request that waits goes back to the scheduler."""
 
 
 class Parking:
-    def __init__(self, crawler: Crawler) -> None:
+    def __init__(self, crawler: Crawler, hooks: Hooks) -> None:
         self._crawler = crawler
+        self._hooks = hooks
         self._waits: dict[Deferred[Any], Request] = {}
         self._sent_back: WeakSet[Request] = WeakSet()
         self._closing_since: float | None = None
         self._unscheduled = self._scheduled = 0
         self._poll_timer: CallLaterResult | None = None
-        self.on_poll: list[Callable[[], None]] = []
-        """Called a few times a second, for as long as any request waits."""
         self.timers = 0
         """How many of the parked requests wait for a timer of their own."""
         self.most_scheduled = 0
@@ -75,8 +80,10 @@ class Parking:
             self._unscheduled -= unscheduled
             self._scheduled -= not unscheduled
 
-    async def wait(self, request: Request, event: Deferred[T]) -> T:
+    async def wait(self, request: Request, event: Deferred[T], *, alone: bool = False) -> T:
         """Wait for `event`. On closing it is failed, so its owner must check `called`."""
+        if alone:
+            self.end_turn(request)
         self._waits[event] = request
         self._poll_soon()
         try:
@@ -85,15 +92,20 @@ class Parking:
         finally:
             del self._waits[event]
 
-    async def sleep(self, request: Request, seconds: float) -> None:
+    async def sleep(self, request: Request, seconds: float, *, alone: bool = False) -> None:
+        self.check_open(request)
         alarm: Deferred[None] = Deferred()
         timer = call_later(seconds, lambda: None if alarm.called else alarm.callback(None))
         self.timers += 1
         try:
-            await self.wait(request, alarm)
+            await self.wait(request, alarm, alone=alone)
         finally:
             self.timers -= 1
             timer.cancel()
+
+    def end_turn(self, request: Request) -> None:
+        for hook in self._hooks.turn_ended:
+            hook(request)
 
     def check_open(self, request: Request) -> None:
         if self._must_leave(request):
@@ -111,8 +123,8 @@ class Parking:
         self._poll_timer = None
         self._poll_soon()
         self._clear_if_closing()
-        for listener in self.on_poll:
-            listener()
+        for hook in self._hooks.polled:
+            hook()
 
     def _clear_if_closing(self) -> None:
         if engine.is_closing(self._crawler):
@@ -120,11 +132,11 @@ class Parking:
                 if not event.called and self._must_leave(request):
                     event.errback(Closing())
 
-    def send_back(self, request: Request) -> Request:
-        """Return a request for the scheduler to keep, or raise if it never came from there."""
+    def send_back(self, request: Request) -> Request | HostUnavailable:
+        """Return a request for the scheduler to keep, or an error if it never came from there."""
         if self._bypasses_scheduler(request):
             host = urlparse_cached(request).hostname or ""
-            raise HostUnavailable(host, "closing", "the crawl closed before the request was due")
+            return HostUnavailable(host, "closing", "the crawl closed before the request was due")
         copy = past_the_dupefilter(request)
         self._sent_back.add(copy)
         return copy

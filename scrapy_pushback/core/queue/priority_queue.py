@@ -17,11 +17,11 @@ from scrapy.pqueues import ScrapyPriorityQueue
 
 from scrapy_pushback.adapter.engine import slot_directory
 from scrapy_pushback.core.assembly import Core
-from scrapy_pushback.core.queue.due_queue import MOST_MOVES, Routing
+from scrapy_pushback.core.queue.due_queue import DueQueue
 from scrapy_pushback.core.scopes.route import Route
 
 
-class DueHostQueue:
+class DueHostQueue(DueQueue[None]):
     def __init__(
         self,
         crawler: Crawler,
@@ -40,10 +40,7 @@ class DueHostQueue:
         self._queue_cls = downstream_queue_cls
         self._start_queue_cls = start_queue_cls
         self._key = key
-        core = Core.of(crawler)
-        self._routing = Routing(core.router, core.cache)
-        self._dispatch = core.dispatch
-        self._ready = core.dispatch.new_queue()
+        super().__init__(Core.of(crawler), is_stored=bool(key))
         self._queues: dict[Route, ScrapyPriorityQueue] = {}
         for name, priorities in (startprios or {}).items():
             route = Route.decode(name)
@@ -56,34 +53,27 @@ class DueHostQueue:
         return cls(crawler, *args, **kwargs)
 
     def push(self, request: Request) -> None:
-        route = self._routing.queue_for(request)
+        route = self._route_for(request)
         if route not in self._queues:
             self._queues[route] = self._open(route)
         self._queues[route].push(request)
         self._ready.add(route)
 
     def pop(self) -> Request | None:
-        for _ in range(MOST_MOVES):
-            route = self._ready.next_route(may_reuse=True)
-            if route is None:
-                return None
-            request: Request | None = self._queues[route].pop()
-            if not self._ready.take():
-                self._close(route)
-            if request is None:
-                continue
-            if self._routing.belongs(request, route, is_stored=bool(self._key)):
-                self._dispatch.claim(request, route)
-                return request
-            self.push(request)
-        self._dispatch.wake()
-        return None
+        popped = self._pop_due()
+        return popped[1] if popped else None
 
     def close(self) -> dict[str, list[int]]:
         return {route.encode(): queue.close() for route, queue in self._queues.items()}
 
-    def __len__(self) -> int:
-        return self._ready.requests
+    def _take(self, route: Route, *, is_last: bool) -> tuple[None, Request | None]:
+        request = self._queues[route].pop()
+        if is_last:
+            self._close(route)
+        return None, request
+
+    def _move(self, key: None, request: Request) -> None:
+        self.push(request)
 
     def _open(self, route: Route, priorities: Iterable[int] = ()) -> ScrapyPriorityQueue:
         return ScrapyPriorityQueue(

@@ -1,6 +1,6 @@
 """The last defence against a hang: notice a crawl that can never move again, and move it.
 
-It should never act. Every permit and claim is given back where its request leaves the
+It should never act. Every permit and turn is given back where its request leaves the
 middlewares. But a hang would cost a whole night, so a fault there, ours or another
 component's, is logged as an error and then repaired.
 """
@@ -10,38 +10,24 @@ from __future__ import annotations
 import logging
 from itertools import islice
 
-from scrapy.crawler import Crawler
-
 from scrapy_pushback.adapter import engine
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.gate import Gate
-from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.public.decisions import Decisions
 from scrapy_pushback.core.queue.dispatch import Dispatch
-from scrapy_pushback.core.queue.parking import Parking
-from scrapy_pushback.core.scopes.registry import Scopes
 
 WATCH_INTERVAL = 10.0
 _SCOPES_NAMED = 5
 
 
 class Watchdog:
-    def __init__(
-        self,
-        crawler: Crawler,
-        scopes: Scopes,
-        gate: Gate,
-        dispatch: Dispatch,
-        parking: Parking,
-        decisions: Decisions,
-        hooks: Hooks,
-    ) -> None:
-        self._crawler = crawler
-        self._scopes = scopes
+    def __init__(self, crawl: Crawl, gate: Gate, dispatch: Dispatch) -> None:
+        self._crawler = crawl.crawler
+        self._scopes = crawl.scopes
         self._gate = gate
         self._dispatch = dispatch
-        self._parking = parking
-        self._decisions = decisions
-        self._hooks = hooks
+        self._parking = crawl.parking
+        self._decisions = crawl.decisions
+        self._traits = crawl.traits
         self._stuck_at: int | None = None
         """How many permits had been given at the last look, if the crawl was stuck then."""
 
@@ -65,12 +51,12 @@ class Watchdog:
             and not self._parking.timers
             and engine.would_take_requests(self._crawler)
             # In a fleet everything may be waiting for another worker's download, so only a
-            # permit or a claim that is still out here shows a fault.
-            and (self._hooks.sharing is None or self._holds_anything())
+            # permit or a turn that is still out here shows a fault.
+            and (not self._traits.shares_paces or self._holds_anything())
         )
 
     def _holds_anything(self) -> bool:
-        return bool(self._gate.open_downloads) or self._dispatch.has_claims
+        return bool(self._gate.open_downloads) or self._dispatch.has_turns
 
     def _recover(self) -> None:
         paces = {name: self._scopes[name] for name in sorted(self._dispatch.wanted_scopes())}
@@ -89,10 +75,10 @@ class Watchdog:
         leaked = list(self._gate.open_downloads)
         for download in leaked:
             self._gate.release(download)
-        if self._hooks.sharing is None:  # A shared pace also counts other workers' requests.
+        if not self._traits.shares_paces:  # A shared pace also counts other workers' requests.
             for pace in self._scopes.paces.values():
                 pace.in_flight, pace.probe = 0, None
-        self._dispatch.drop_claims()
+        self._dispatch.drop_turns()
         for download in leaked:
             self._gate.review_route(download.route)
         self._scopes.announce_change()

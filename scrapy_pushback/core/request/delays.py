@@ -1,4 +1,4 @@
-"""Hold one request back until a time of its own, as the `pushback_delay` meta key asks."""
+"""Hold one request back until a time of its own, as before a retry or for `pushback_delay`."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ class _DelayState(RequestState):
     __slots__ = ()
 
     until = Field("held_back_until", 0.0)
+    retry_at = Field("not_before", 0.0)
+    retry_wait = Field("wait", 60.0)
+    """In a job of release 0.2 or earlier, these two are a retry's time and its longest wait."""
 
 
 def hold_back(request: Request, until: float) -> None:
@@ -35,8 +38,13 @@ def held_back_until(request: Request) -> float:
     """
     if _META_KEY in request.meta:
         _start_delay(request, request.meta.pop(_META_KEY))
-    until = _DelayState(request).until if has_state(request) else 0.0
-    return until if until and until > clock.now() else 0.0
+    if not has_state(request):
+        return 0.0
+    state = _DelayState(request)
+    if state.retry_at:
+        state.until = min(state.retry_at, clock.now() + state.retry_wait)
+        del state.retry_at, state.retry_wait
+    return state.until if state.until > clock.now() else 0.0
 
 
 def _start_delay(request: Request, value: Any) -> None:

@@ -71,6 +71,8 @@ class FetchState(RequestState):
     """The URL and `retry_times` with which the request reached the spider."""
     is_robots = Field("is_robots", False)
     """It is a robots.txt middleware's request for that file."""
+    is_control = Field("is_control", False)
+    """It repeats a healthy request, to test the host."""
     page_url = Field("page_url", "")
     """The URL that the spider asked for, if a middleware has a renderer on another host get it."""
 
@@ -78,6 +80,12 @@ class FetchState(RequestState):
 def has_state(request: Request) -> bool:
     """Most requests are on their first attempt, and this spares them a look at each field."""
     return _META_KEY in request.meta
+
+
+def is_our_own(request: Request) -> bool:
+    """Whether a request is no page of the spider's. Its failure is dealt with where it was made."""
+    state = request.meta.get(_META_KEY)
+    return bool(state and (state.get("is_robots") or state.get("is_control")))
 
 
 def begin_fetch(request: Request) -> None:

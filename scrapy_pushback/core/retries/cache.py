@@ -9,11 +9,10 @@ from __future__ import annotations
 from functools import cached_property
 
 from scrapy import Request
-from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.httpcache import HttpCacheMiddleware
 from scrapy.http import Response
 
-from scrapy_pushback.core.hooks import Hooks
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.request.overrides import override_meta
 from scrapy_pushback.core.retries.policy import RetryPolicy
 from scrapy_pushback.core.retries.state import RetryState
@@ -21,10 +20,10 @@ from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
 
 
 class HttpCache:
-    def __init__(self, crawler: Crawler, policy: RetryPolicy, hooks: Hooks) -> None:
-        self._crawler = crawler
+    def __init__(self, crawl: Crawl, policy: RetryPolicy) -> None:
+        self._crawler = crawl.crawler
         self._policy = policy
-        self._hooks = hooks
+        self._traits = crawl.traits
 
     @cached_property
     def _middleware(self) -> HttpCacheMiddleware | None:
@@ -34,7 +33,7 @@ class HttpCache:
         """Whether a request will not reach the network, and so need not wait for its host."""
         if self._middleware is None:
             return False
-        if self._hooks.cache.answers_everything:
+        if self._traits.is_offline:
             return True
         cache = self._cache_for(request)
         if cache is None or self._skips_copy(request, cache):
@@ -80,7 +79,7 @@ class HttpCache:
 
     def _skips_copy(self, request: Request, cache: HttpCacheMiddleware) -> bool:
         # With HTTPCACHE_IGNORE_MISSING, the user wants nothing downloaded at all.
-        may_use_cache = cache.ignore_missing or self._hooks.cache.knows_retries
+        may_use_cache = cache.ignore_missing or self._traits.cache_knows_retries
         return RetryState(request).is_retry and not may_use_cache
 
 

@@ -16,7 +16,6 @@ from __future__ import annotations
 import logging
 import math
 import socket
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from scrapy import Request
@@ -25,14 +24,10 @@ from scrapy.http import Response
 from scrapy_pushback.adapter.faults import Fault, fault_of
 from scrapy_pushback.adapter.runtime import run_in_thread
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.config import Config
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.hooks import Hooks
 from scrapy_pushback.core.ledger.endings import Loss
-from scrapy_pushback.core.public.decisions import Decisions
-from scrapy_pushback.core.queue.dispatch import Dispatch
-from scrapy_pushback.core.queue.parking import Closing, Parking
-from scrapy_pushback.core.retries.refusals import is_our_own
+from scrapy_pushback.core.request.state import is_our_own
 from scrapy_pushback.core.retries.retrier import Retrier
 from scrapy_pushback.core.scopes.route import route_of
 from scrapy_pushback.pacing.records import Action, Step
@@ -58,19 +53,11 @@ class _FailingHost:
 
 
 class Outages:
-    def __init__(
-        self,
-        config: Config,
-        decisions: Decisions,
-        hooks: Hooks,
-        parking: Parking,
-        dispatch: Dispatch,
-        retrier: Retrier,
-    ) -> None:
-        self._longest_outage = config.limits.give_up_after
-        self._decisions = decisions
-        self._parking = parking
-        self._dispatch = dispatch
+    def __init__(self, crawl: Crawl, retrier: Retrier) -> None:
+        self._longest_outage = crawl.config.limits.give_up_after
+        self._decisions = crawl.decisions
+        self._parking = crawl.parking
+        self._hooks = crawl.hooks
         self._retrier = retrier
         self._failing: dict[str, _FailingHost] = {}
         self._in_a_row: set[str] = set()
@@ -79,10 +66,8 @@ class Outages:
         self._lookup_failed = self._has_warned = False
         self._known: dict[str, bool] = {}
         """The hosts that have answered, and whether that was in this run."""
-        self.on_known: list[Callable[[str], None]] = []
-        """Called with each host that answers for the first time."""
-        hooks.judged.append(self._judged)
-        hooks.forgotten.append(lambda name: self._failing.pop(name, None))
+        crawl.hooks.judged.append(self._judged)
+        crawl.hooks.forgotten.append(lambda name: self._failing.pop(name, None))
 
     def add_known(self, host: str) -> None:
         """Note a host that answered in an earlier run."""
@@ -102,12 +87,7 @@ class Outages:
             failing.retry_at = now + wait
             reason = "it can't be reached, and the fault may be in our own network or DNS"
             self._decisions.record(host, Step(Action.HOLD, "network", reason, wait))
-        self._dispatch.unclaim(request)
-        try:
-            self._parking.check_open(request)
-            await self._parking.sleep(request, failing.retry_at - now)
-        except Closing:
-            return self._parking.send_back(request)
+        await self._parking.sleep(request, failing.retry_at - now, alone=True)
         cause = "dns" if failing.is_unresolved else "connection"
         return self._retrier.fail_over(request, cause, "sent again after a wait for the network")
 
@@ -199,8 +179,8 @@ class Outages:
         if was_unresolved or (_is_name(host) and not self._known.get(host)):
             self._resolved_at = max(self._resolved_at, began)
         if host not in self._known:
-            for listener in self.on_known:
-                listener(host)
+            for hook in self._hooks.first_answered:
+                hook(host)
             if len(self._known) >= MOST_KNOWN_HOSTS:
                 del self._known[next(iter(self._known))]
         self._known[host] = True

@@ -8,11 +8,10 @@ from scrapy.http import Response
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.config import SLOW_DOWN_RETRIES
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.learning.controls import ControlState
 from scrapy_pushback.core.request.delays import hold_back
 from scrapy_pushback.core.request.overrides import override_meta
 from scrapy_pushback.core.request.redirects import remember_origin
-from scrapy_pushback.core.request.state import FetchState
+from scrapy_pushback.core.request.state import is_our_own
 from scrapy_pushback.core.retries.state import LastFailure, RetryState
 from scrapy_pushback.pacing.records import Reaction
 from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
@@ -53,11 +52,6 @@ def note_exception(
 ) -> None:
     if answer.verdict is not Verdict.UNRELATED and not is_our_own(request):
         _note_failure(request, answer, reaction, download)
-
-
-def is_our_own(request: Request) -> bool:
-    """Whether a request is no page of the spider's. Its failure is dealt with where it was made."""
-    return FetchState(request).is_robots or ControlState(request).is_control
 
 
 def refusal_in(request: Request, response: Response) -> LastFailure | None:

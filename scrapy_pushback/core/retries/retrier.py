@@ -9,28 +9,24 @@ from __future__ import annotations
 import logging
 
 from scrapy import Request
-from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.retry import get_retry_request
 from scrapy.http import Response
 from scrapy.utils.response import response_status_message
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.config import Config
-from scrapy_pushback.core.gate.tracker import Downloads
-from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.public.decisions import Decisions
+from scrapy_pushback.core.crawl import Crawl
+from scrapy_pushback.core.gate.tracker import Tracker
 from scrapy_pushback.core.public.spider_hooks import RetryBlockedRequest
+from scrapy_pushback.core.request.delays import hold_back
 from scrapy_pushback.core.request.overrides import past_the_dupefilter, undo_overrides
 from scrapy_pushback.core.request.redirects import first_of_chain
-from scrapy_pushback.core.request.state import FetchState, copy_state
+from scrapy_pushback.core.request.state import FetchState, copy_state, is_our_own
 from scrapy_pushback.core.retries.policy import RetryPolicy
 from scrapy_pushback.core.retries.refusals import (
-    is_our_own,
     refusal_in,
     why_refused,
 )
 from scrapy_pushback.core.retries.state import LastFailure, RetryState
-from scrapy_pushback.core.scopes.registry import Scopes
 from scrapy_pushback.core.scopes.route import route_of
 from scrapy_pushback.exceptions import Blocked, HostUnavailable
 from scrapy_pushback.pacing.records import Action, AtFault, Step
@@ -46,27 +42,20 @@ _LONGEST_WAIT_AFTER_ERROR = 4.0
 
 
 class Retrier:
-    def __init__(
-        self,
-        crawler: Crawler,
-        config: Config,
-        scopes: Scopes,
-        downloads: Downloads,
-        decisions: Decisions,
-        hooks: Hooks,
-    ) -> None:
-        self._crawler = crawler
-        self._config = config
-        self._scopes = scopes
-        self._downloads = downloads
-        self._decisions = decisions
-        self._hooks = hooks
-        self._retry_hook = RetryBlockedRequest(crawler, decisions)
-        self.policy = RetryPolicy(crawler, config)
+    def __init__(self, crawl: Crawl, tracker: Tracker) -> None:
+        self._crawler = crawl.crawler
+        self._config = crawl.config
+        self._scopes = crawl.scopes
+        self._tracker = tracker
+        self._router = crawl.router
+        self._decisions = crawl.decisions
+        self._hooks = crawl.hooks
+        self._retry_hook = RetryBlockedRequest(crawl.crawler, crawl.decisions)
+        self.policy = RetryPolicy(crawl.crawler, crawl.config)
 
     def refusal_to_recover(self, request: Request, response: Response) -> LastFailure | None:
         """Return how a response was refused, unless the spider asked for such responses."""
-        self._downloads.reconsider(request, response)
+        self._tracker.reconsider(request, response)
         failure = refusal_in(request, response)
         if failure and self.policy.is_asked_for(request, response.status):
             return None
@@ -79,7 +68,7 @@ class Retrier:
         if "objection" in failure:
             return None
         response.request = response.request or request
-        stop = self._scopes.unavailable(route_of(request), clock.now())
+        stop = self._scopes.unavailable(self._router.route(request), clock.now())
         objection = stop.reason if stop else self.policy.objection(request, failure)
         if objection is None:
             undo_overrides(request)
@@ -99,7 +88,7 @@ class Retrier:
         state = RetryState(request)
         assert state.last_failure
         reason = why_refused(state.last_failure)
-        stop = self._scopes.unavailable(route_of(request), clock.now())
+        stop = self._scopes.unavailable(self._router.route(request), clock.now())
         cause = stop.cause if stop else state.last_failure["cause"]
         self._record_drop(first_of_chain(request), cause, reason)
         # The spider's own retries count on `retry_times`, and ours must not have used them up.
@@ -131,7 +120,7 @@ class Retrier:
         else:
             wait = max(wait, self._wait_before_retry(failure, max(0, own_failures)))
         if wait:
-            new.not_before, new.wait = clock.now() + wait, wait
+            hold_back(retry, clock.now() + wait)
         new.retries = retries
         reason = f"retry {retries} after {failure['words']}"
         return self._resend(request, retry, failure["cause"], reason)

@@ -46,7 +46,3 @@ class RetryState(RequestState):
     """When the latest attempt that failed was sent."""
     repeats = Field("repeats", 0)
     """How often it has failed again although other pages were served in between."""
-    not_before = Field("not_before", 0.0)
-    """The time before which the retry must not be sent."""
-    wait = Field("wait", 60.0)
-    """The seconds that `not_before` was set ahead. They bound the wait if the clock is set back."""

@@ -8,17 +8,14 @@ from collections.abc import Callable
 from urllib.parse import urljoin
 
 from scrapy import Request, signals
-from scrapy.crawler import Crawler
 from scrapy.exceptions import IgnoreRequest, NotSupported, StopDownload
 from scrapy.http import Response
 from scrapy.http.request import NO_CALLBACK
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.config import Config
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.answers import answer_for, answer_in
-from scrapy_pushback.core.public.decisions import Decisions
-from scrapy_pushback.core.queue.parking import Parking
 from scrapy_pushback.core.request.state import FetchState
 from scrapy_pushback.core.scopes.route import WEB_SCHEMES, route_of
 from scrapy_pushback.exceptions import HostUnavailable
@@ -38,15 +35,13 @@ class _Failed(Exception):
 
 
 class RobotsFetcher:
-    def __init__(
-        self, crawler: Crawler, config: Config, parking: Parking, decisions: Decisions
-    ) -> None:
-        self._config = config
-        self._crawler = crawler
-        self._parking = parking
-        self._decisions = decisions
+    def __init__(self, crawl: Crawl) -> None:
+        self._config = crawl.config
+        self._crawler = crawl.crawler
+        self._parking = crawl.parking
+        self._decisions = crawl.decisions
         self._received: Counter[Request] = Counter()
-        self._timeout = min(crawler.settings.getfloat("DOWNLOAD_TIMEOUT"), RETRY_FOR)
+        self._timeout = min(crawl.crawler.settings.getfloat("DOWNLOAD_TIMEOUT"), RETRY_FOR)
 
     async def fetch(self, page: Request, on_failure: Callable[[], None]) -> bytes | None:
         """Return the robots.txt that governs `page`, which is empty if the site has none.

@@ -14,6 +14,7 @@ from scrapy.utils.python import to_unicode
 from twisted.internet.defer import Deferred
 
 from scrapy_pushback.adapter import runtime
+from scrapy_pushback.adapter.contract import FORBIDDEN_BY_ROBOTS
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.queue.parking import Closing
@@ -65,13 +66,12 @@ class RobotsMiddleware:
         self._crawler = crawler
         self._scopes = core.scopes
         self._parking = core.parking
-        self._dispatch = core.dispatch
         self._decisions = core.decisions
         self._hooks = core.hooks
         self._agent: str | None = crawler.settings["ROBOTSTXT_USER_AGENT"]
         self._default_agent: str = crawler.settings["USER_AGENT"] or ""
         self._parser = RulesParser(crawler)
-        self._fetcher = RobotsFetcher(crawler, core.config, core.parking, core.decisions)
+        self._fetcher = RobotsFetcher(core)
         self._origins: dict[str, dict[str, _Origin]] = {}
         core.hooks.forgotten.append(lambda host: self._origins.pop(host, None))
 
@@ -79,18 +79,15 @@ class RobotsMiddleware:
     def from_crawler(cls, crawler: Crawler) -> RobotsMiddleware:
         return cls(crawler)
 
-    async def process_request(self, request: Request) -> Request | None:
+    async def process_request(self, request: Request) -> None:
         route = route_of(request)
         if route == UNPACED or request.meta.get("dont_obey_robotstxt"):
-            return None
+            return
         origins = self._origins.setdefault(route.host, {})
         origin = origins.setdefault(_origin_of(request), _Origin())
         rules = origin.rules if origin.rules and origin.rules.expires >= clock.now() else None
         while rules is None or rules.epoch != self._epoch(route.host):
-            try:
-                rules = await self._wait_for_rules(origin, request)
-            except Closing:
-                return self._parking.send_back(request)
+            rules = await self._wait_for_rules(origin, request)
 
         agent = self._agent_of(request)
         if (delay := rules.delays.for_agent(agent)) > origin.delay:
@@ -103,10 +100,9 @@ class RobotsMiddleware:
         ):
             assert self._crawler.stats
             self._crawler.stats.inc_value("robotstxt/forbidden")
-            step = Step(Action.DROP, "robots_forbidden", "Forbidden by robots.txt")
+            step = Step(Action.DROP, "robots_forbidden", FORBIDDEN_BY_ROBOTS)
             self._decisions.record(route.host, step, request)
             raise IgnoreRequest(step.reason)
-        return None
 
     def _agent_of(self, request: Request) -> str:
         sent = request.headers.get(b"User-Agent") or self._default_agent
@@ -128,7 +124,7 @@ class RobotsMiddleware:
 
         waiters: dict[Deferred[Rules], Request] = {}
         origin.waiters = waiters
-        outcome: Rules | Exception = Closing()
+        outcome: Rules | BaseException = Closing()
         try:
             outcome = await self._read_rules(origin, request)
         except Exception as error:
@@ -139,7 +135,7 @@ class RobotsMiddleware:
                 if not waiter.called:
                     fire = waiter.callback if isinstance(outcome, Rules) else waiter.errback
                     fire(outcome)  # type: ignore[arg-type]
-        if isinstance(outcome, Exception):
+        if isinstance(outcome, BaseException):
             raise outcome
         return outcome
 
@@ -183,9 +179,9 @@ class RobotsMiddleware:
         """
         others = self._origins.get(route_of(request).host, {}).values()
         if len(origin.waiters or ()) < _LOOKED_PAST or any(other.rules for other in others):
-            self._dispatch.unclaim(request)
+            self._parking.end_turn(request)
 
-    def _note_failure(self, origin: _Origin, error: Exception) -> Exception:
+    def _note_failure(self, origin: _Origin, error: Exception) -> BaseException:
         if not isinstance(error, HostUnavailable):
             return error
         if error.cause == "closing":

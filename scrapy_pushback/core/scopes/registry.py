@@ -43,7 +43,6 @@ class Scopes:
         self.used_patterns: set[str] = set()
         self.rules: dict[str, Any] = {}
         """See router.py."""
-        self.on_rules_changed: list[Callable[[], None]] = []
         for pattern, text in stated.items():
             self.stated.set(pattern, parse_rates(pattern, text))
 
@@ -77,8 +76,8 @@ class Scopes:
 
     def announce_change(self) -> None:
         """Have every waiting request looked at again."""
-        for listener in self.on_rules_changed:
-            listener()
+        for hook in self._hooks.routes_changed:
+            hook()
 
     def unavailable(self, route: Route, now: float) -> HostUnavailable | None:
         """Return the error that requests on this route get instead of a wait, if any."""
@@ -124,8 +123,8 @@ class Scopes:
         if kind == "limit" and (rates := self.stated.rates.get(subject_of(name))):
             self.budgets[name] = Budget(rates)
             self.used_patterns.add(subject_of(name))
-        if self._hooks.sharing:
-            pace = self._hooks.sharing.share(name, pace)
+        for wrap in self._hooks.wrap_pace:
+            pace = wrap(name, pace)
         self.paces[name] = pace
         for hook in self._hooks.created:
             hook(name, pace)

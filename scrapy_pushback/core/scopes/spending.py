@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.public.decisions import Decisions
-from scrapy_pushback.core.scopes.registry import Scopes, utc_words
+from scrapy_pushback.core.scopes.registry import utc_words
 from scrapy_pushback.pacing.pace import COLD_AFTER
 from scrapy_pushback.pacing.records import Action, Step
 
@@ -18,14 +17,14 @@ _SHORTEST_LOGGED = 60.0
 
 
 class Spending:
-    def __init__(self, scopes: Scopes, decisions: Decisions, hooks: Hooks) -> None:
-        self._scopes = scopes
-        self._decisions = decisions
-        self._hooks = hooks
+    def __init__(self, crawl: Crawl) -> None:
+        self._scopes = crawl.scopes
+        self._decisions = crawl.decisions
+        self._hooks = crawl.hooks
         self._connections: dict[str, tuple[int, float]] = {}
         """For each host, how many connections are likely open, and when it last answered."""
         self._announced: dict[str, float] = {}
-        hooks.forgotten.append(self._forget)
+        crawl.hooks.forgotten.append(self._forget)
 
     def expected_arrival(self, download: Download, now: float) -> float:
         """Return a later time if the download will likely need a new connection, or else 0."""

@@ -8,9 +8,10 @@ from itertools import islice
 from scrapy import signals
 from scrapy.utils.asyncio import create_looping_call
 
-from scrapy_pushback.adapter import engine, observers, patches
+from scrapy_pushback.adapter import engine, media, observers, patches
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.ledger.files import FailedFiles
 from scrapy_pushback.core.queue.watchdog import WATCH_INTERVAL, Watchdog
 from scrapy_pushback.core.scopes.names import kind_of
 from scrapy_pushback.core.startup.notices import notices
@@ -25,26 +26,21 @@ class Lifecycle:
     def __init__(self, core: Core) -> None:
         self._core = core
         self._has_warned_of_others = False
-        watchdog = Watchdog(
-            core.crawler,
-            core.scopes,
-            core.gate,
-            core.dispatch,
-            core.parking,
-            core.decisions,
-            core.hooks,
-        )
+        watchdog = Watchdog(core, core.gate, core.dispatch)
         self._timers = {
             WATCH_INTERVAL: create_looping_call(watchdog.check),
             _SWEEP_INTERVAL: create_looping_call(self._forget_idle_scopes),
         }
-        core.parking.on_poll.append(core.downloads.free_idle_permits)
+        core.hooks.polled.append(core.tracker.free_idle_permits)
         core.hooks.created.append(self._warn_of_other_crawls)
         core.crawler.signals.connect(self._spider_opened, signals.spider_opened)
         core.crawler.signals.connect(self._spider_closed, signals.spider_closed)
 
     def _spider_opened(self) -> None:
         core, say = self._core, self._core.decisions.say
+        core.ledger.open()
+        if media.has_media_pipeline(core.crawler):
+            media.watch_files(core.crawler, FailedFiles(core.ledger))
         patches.set_backout(core.crawler, core.dispatch.needs_backout)
         observers.wrap_middlewares(core.crawler, Trips(core).run)
         for interval, timer in self._timers.items():
@@ -61,7 +57,7 @@ class Lifecycle:
 
     def _warn_of_other_crawls(self, name: str, pace: HostPace) -> None:
         core = self._core
-        if self._has_warned_of_others or core.hooks.sharing or kind_of(name) != "host":
+        if self._has_warned_of_others or core.traits.shares_paces or kind_of(name) != "host":
             return
         others = [each for each in core.others() if name in each.scopes.paces]
         if any(engine.is_running(each.crawler) for each in others):
@@ -81,7 +77,7 @@ class Lifecycle:
         core.gate.waiting.close()
         core.dispatch.close()
         core.parking.close()
-        core.downloads.close()
+        core.tracker.close()
         stopped = core.scopes.stopped
         for host, reason in islice(stopped.items(), _HOSTS_NAMED_AT_CLOSE):
             say(logging.WARNING, "Gave up on %s: %s", host, reason)

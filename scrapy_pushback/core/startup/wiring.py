@@ -19,9 +19,11 @@ from scrapy_pushback.adapter.components import (
 )
 from scrapy_pushback.core.gate.middleware import PushbackMiddleware
 from scrapy_pushback.core.queue.priority_queue import DueHostQueue
-from scrapy_pushback.core.retries.blocked_middleware import BlockedMiddleware
-from scrapy_pushback.core.retries.cooperative_retry import CooperativeRetryMiddleware
-from scrapy_pushback.core.retries.middlewares import RecoveryMiddleware
+from scrapy_pushback.core.retries.middlewares import (
+    BlockedMiddleware,
+    CooperativeRetryMiddleware,
+    RecoveryMiddleware,
+)
 from scrapy_pushback.core.robots.middleware import RobotsMiddleware
 
 _SPIDER_MIDDLEWARES = "SPIDER_MIDDLEWARES"

@@ -127,7 +127,7 @@ class Keeper:
     @property
     def _has_the_best_budgets(self) -> bool:
         """A fleet's are better than any store's, since they count other machines too."""
-        return self._store.is_shared and not self._core.hooks.sharing
+        return self._store.is_shared and not self._core.traits.shares_paces
 
     def _pay(self, route: Route, now: float, arrives_by: float) -> float:
         """Pay for one request in each of the route's budgets, or return when to ask again."""
@@ -151,7 +151,7 @@ class Keeper:
 
     def _corrected(self, name: str, sent: float, assumed: float, arrived_by: float) -> None:
         # In a fleet the correction comes back from Redis, and is written with the next request.
-        if not self._core.hooks.sharing:
+        if not self._core.traits.shares_paces:
             self._corrections.append((name, sent, assumed, arrived_by))
             self._save(())
 

@@ -7,4 +7,4 @@ from scrapy_pushback.features.browser.browser_downloads import BrowserDownloads
 
 
 def install(core: Core) -> object:
-    return BrowserDownloads(core.crawler, core.parking, core.hooks, core.config.block_codes)
+    return BrowserDownloads(core)

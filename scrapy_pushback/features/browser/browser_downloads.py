@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from scrapy import Request, signals
-from scrapy.crawler import Crawler
 from scrapy.exceptions import NotSupported
 
 from scrapy_pushback.adapter.meta_keys import has_own_proxy
 from scrapy_pushback.adapter.playwright import browser_handler
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.config import read_proxy_encoding
-from scrapy_pushback.core.gate.download import BrowserUse, Download
-from scrapy_pushback.core.hooks import Hooks
-from scrapy_pushback.core.queue.parking import Parking
+from scrapy_pushback.core.crawl import Crawl
+from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.features.browser.contexts import DEFAULT_CONTEXT, Context, Contexts
 from scrapy_pushback.features.browser.navigations import Navigations
 from scrapy_pushback.features.browser.pages import close_page, discard_page
+from scrapy_pushback.features.transport import BrowserUse, transport_of
 from scrapy_pushback.protocol.domains import load_suffix_list, site_of
 from scrapy_pushback.protocol.proxy_url import Proxy, parse_proxy
 
@@ -36,34 +34,36 @@ class _Prepared:
 
 
 class BrowserDownloads:
-    def __init__(
-        self, crawler: Crawler, parking: Parking, hooks: Hooks, block_codes: Container[int]
-    ) -> None:
-        self._crawler = crawler
-        self._encoding = read_proxy_encoding(crawler.settings)
-        self._contexts = Contexts(crawler, parking)
-        self._navigations = Navigations(block_codes)
+    def __init__(self, crawl: Crawl) -> None:
+        self._crawler = crawl.crawler
+        self._encoding = read_proxy_encoding(crawl.crawler.settings)
+        self._contexts = Contexts(crawl.crawler, crawl.parking)
+        self._navigations = Navigations(crawl.config.block_codes)
         self._prepared: dict[Request, _Prepared] = {}
         load_suffix_list()
         # This hook goes first, since the proxy pool must know whether a browser will be used.
-        hooks.before_gate.insert(0, self._describe)
-        hooks.before_send.append(self._prepare)
-        hooks.after_send.append(self._undo)
-        hooks.discarded.append(self._discard)
-        hooks.finished.append(self._finished)
-        hooks.forgotten.append(self._navigations.forget)
+        crawl.hooks.before_gate.insert(0, self._describe)
+        crawl.hooks.before_send.append(self._prepare)
+        crawl.hooks.after_send.append(self._undo)
+        crawl.hooks.discarded.append(self._discard)
+        crawl.hooks.finished.append(self._finished)
+        crawl.hooks.forgotten.append(self._navigations.forget)
         # Features are installed before middlewares are built, so this runs before the verdict.
-        crawler.signals.connect(self._navigations.show_last_navigation, signals.response_downloaded)
+        crawl.crawler.signals.connect(
+            self._navigations.show_last_navigation, signals.response_downloaded
+        )
 
     async def _describe(self, download: Download) -> None:
         request = download.request
         if request.meta.get("playwright") and browser_handler(self._crawler, request):
             has_proxy = bool(self._contexts.options_for(request).get("proxy"))
             name = request.meta["playwright_context"]
-            download.browser = BrowserUse(None if name == DEFAULT_CONTEXT else name, has_proxy)
+            transport_of(download).browser = BrowserUse(
+                None if name == DEFAULT_CONTEXT else name, has_proxy
+            )
 
     async def _prepare(self, download: Download) -> bool:
-        browser, binding = download.browser, download.binding
+        browser, binding = transport_of(download).browser, transport_of(download).binding
         if browser is None:
             return True
         has_proxy = has_own_proxy(download.request) and download.request.meta["proxy"]
@@ -76,7 +76,7 @@ class BrowserDownloads:
         return True
 
     async def _enter_context(self, download: Download, browser: BrowserUse) -> None:
-        request, binding = download.request, download.binding
+        request, binding = download.request, transport_of(download).binding
         session, pool_proxy = (binding.session, binding.pool_proxy) if binding else (None, None)
         own_proxy = None if pool_proxy else self._own_proxy(request)
         prepared = self._prepared[request] = _Prepared(request.headers.get(_AUTHORIZATION))

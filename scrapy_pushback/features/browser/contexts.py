@@ -20,10 +20,10 @@ from scrapy.utils.asyncio import CallLaterResult, call_later
 from scrapy.utils.defer import deferred_from_coro
 
 from scrapy_pushback.adapter.playwright import browser_contexts, in_browser_loop
-from scrapy_pushback.core.gate.download import CookieSession
 from scrapy_pushback.core.queue.parking import Parking
 from scrapy_pushback.core.request.overrides import override_meta
 from scrapy_pushback.features.browser.pages import close_quietly, discard_page
+from scrapy_pushback.features.transport import CookieSession
 from scrapy_pushback.protocol.proxy_url import Proxy
 
 DEFAULT_CONTEXT = "default"

@@ -29,7 +29,6 @@ from scrapy_pushback.features.fleet.membership import Membership
 from scrapy_pushback.features.fleet.pace_lease import PaceLease
 from scrapy_pushback.features.fleet.server import Server
 from scrapy_pushback.features.fleet.shared_rules import SharedRules
-from scrapy_pushback.pacing.pace import HostPace
 
 # What a worker may take from a shared queue, besides one request for each host.
 _SPARE_REQUESTS = 8
@@ -43,12 +42,16 @@ class Worker:
     def __init__(self, core: Core, server: Server) -> None:
         scheduler = load_object(core.crawler.settings["SCHEDULER"])
         shares_queue = any(cls.__module__.startswith("scrapy_redis.") for cls in scheduler.__mro__)
-        self.spare_requests = _SPARE_REQUESTS if shares_queue else None
+        core.traits.shares_paces = True
+        core.traits.spare_requests = _SPARE_REQUESTS if shares_queue else None
         self._fleet = Membership(core.crawler, core.decisions, server, self)
         self._leases = LeaseTable(core, self._fleet, server.clock)
         self._rules = SharedRules(core, self._fleet.submit)
         self._ticker = create_looping_call(self._tick)
-        core.hooks.sharing = self
+        core.hooks.wrap_pace.append(self._leases.add)
+        core.hooks.due.append(self._due)
+        core.hooks.permitted.append(self._permitted)
+        core.hooks.reviewed.append(self._leases.reviewed)
         core.hooks.corrected.append(self._corrected)
         core.hooks.forgotten.append(self._leases.remove)
         core.crawler.signals.connect(self._spider_opened, signals.spider_opened)
@@ -56,10 +59,7 @@ class Worker:
 
     # The core's hooks
 
-    def share(self, name: str, pace: HostPace) -> HostPace:
-        return self._leases.add(name, pace)
-
-    def due(self, route: Route, due: float) -> float:
+    def _due(self, route: Route, due: float) -> float:
         now, fleet = clock.now(), self._fleet
         scope, host = self._leases[route.scope], self._leases[route.host]
         extras = [self._leases[name] for name in sorted(route.extras)]
@@ -91,15 +91,12 @@ class Worker:
             lease.stop_awaiting()
         return due
 
-    def sent(self, download: Download) -> None:
+    def _permitted(self, download: Download) -> None:
         for name in download.route.names:
             lease = self._leases[name]
             self._leases.use(lease, download)
             if self._fleet.is_cut_off:
                 self._fleet.fallback.spend_for_others(lease, download.sent)
-
-    def reviewed(self, name: str) -> None:
-        self._leases.reviewed(name)
 
     def _corrected(self, name: str, *times: float) -> None:
         self._leases[name].pace.record("corrected", *times)

@@ -29,7 +29,7 @@ def install(core: Core) -> Job:
     settings = core.crawler.settings
     plan = read_plan(settings)
     try:
-        job = core.hooks.job = _open_job(core, plan)
+        job = core.traits.saved_work = _open_job(core, plan)
     except STORE_ERRORS as error:
         raise explain(plan.directory, error) from None
     if plan.order:

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from scrapy import Request
 
-from scrapy_pushback.core.ledger.endings import Loss, Outcome
-from scrapy_pushback.core.ledger.ledger import Entry, Ledger
+from scrapy_pushback.core.ledger.endings import Entry, Loss, Outcome
+from scrapy_pushback.core.ledger.ledger import Ledger
 from scrapy_pushback.features.jobs.feeds import Feeds
 from scrapy_pushback.features.jobs.lost import LostRequests
 from scrapy_pushback.features.jobs.spider_state import StoredState

@@ -8,8 +8,7 @@ from scrapy.dupefilters import RFPDupeFilter
 from scrapy.utils.datatypes import LocalCache
 from scrapy.utils.request import RequestFingerprinter
 
-from scrapy_pushback.core.ledger.endings import Outcome
-from scrapy_pushback.core.ledger.ledger import Entry
+from scrapy_pushback.core.ledger.endings import Entry, Outcome
 from scrapy_pushback.features.jobs.store import Store
 
 _MOST_RECENT_LINKS = 10_000

@@ -14,13 +14,11 @@ from scrapy.crawler import Crawler
 from scrapy.utils.asyncio import create_looping_call
 
 from scrapy_pushback.adapter.engine import close_spider_soon, is_closing
-from scrapy_pushback.adapter.observers import write_files_atomically
+from scrapy_pushback.adapter.media import write_files_atomically
 from scrapy_pushback.core.assembly import Core
-from scrapy_pushback.core.ledger.accounting import Accounting
-from scrapy_pushback.core.ledger.endings import Outcome, ending_of
-from scrapy_pushback.core.ledger.ledger import Entry
+from scrapy_pushback.core.ledger.endings import Entry, Outcome, ending_of
+from scrapy_pushback.core.request.state import is_our_own
 from scrapy_pushback.core.retries.outages import MOST_KNOWN_HOSTS
-from scrapy_pushback.core.retries.refusals import is_our_own
 from scrapy_pushback.core.storage.keeper import Keeper
 from scrapy_pushback.decisions import Decision
 from scrapy_pushback.features.jobs import stock_job
@@ -42,7 +40,7 @@ _STATE_SHARE = 0.1
 
 def job_of(crawler: Crawler) -> Job | None:
     core = Core.find(crawler)
-    return core.hooks.job if core and isinstance(core.hooks.job, Job) else None
+    return core.traits.saved_work if core and isinstance(core.traits.saved_work, Job) else None
 
 
 def is_resuming(spider: Spider) -> bool:
@@ -53,11 +51,11 @@ def is_resuming(spider: Spider) -> bool:
 
 class Job:
     def __init__(self, core: Core, plan: Plan, store: Store) -> None:
-        crawler, accounting = core.crawler, core.accounting
+        crawler = core.crawler
         self.crawler = crawler
         self.plan = plan
         self.store = store
-        self.ledger = accounting.ledger
+        self.ledger = core.ledger
         self.lost = LostRequests(store)
         self.failure: Exception | None = None
         self.is_open = True
@@ -72,16 +70,16 @@ class Job:
         obeys_robots = crawler.settings.getbool("ROBOTSTXT_OBEY")
         self._scopes = JobScopes(store, obeys_robots=obeys_robots, after_crash=after_crash)
         self._keeper = Keeper(core, self._scopes, self.fail)
-        self._load(accounting, after_crash=after_crash)
+        self._load(core, after_crash=after_crash)
         self.suspects = Suspects(store, after_crash=after_crash)
         self.state = StoredState(crawler, store) if plan.keeps_state else None
         self.checkpoints = Checkpoints(store, self.ledger, self.lost, self._feeds, self.state)
         self.leases = self.checkpoints.leases
         self.checkpoints.on_commit.append(self._scopes.save_clock)
-        self.ledger.on_end.append(self._ended)
+        core.hooks.ended.append(self._ended)
         if after_crash or self.suspects.to_run_alone:
-            self.ledger.on_response.append(self._record_suspect)
-        accounting.outages.on_known.append(self._host_answered)
+            core.hooks.delivering.append(self._record_suspect)
+        core.hooks.first_answered.append(self._host_answered)
         crawler.signals.connect(self._spider_opened, signals.spider_opened)
         crawler.signals.connect(self._spider_closed, signals.spider_closed)
         core.hooks.finished.append(self._fetched)
@@ -135,24 +133,24 @@ class Job:
         with self.writing():
             self.store.delete_item(key)
 
-    def _load(self, accounting: Accounting, *, after_crash: bool) -> None:
+    def _load(self, core: Core, *, after_crash: bool) -> None:
         store, plan = self.store, self.plan
         self._take_charge()
         phase = store.value("phase")
         self._feeds.remove_partial_lines()
         for host in store.answered_hosts(MOST_KNOWN_HOSTS):
-            accounting.outages.add_known(host)
+            core.outages.add_known(host)
         again = self.lost.queue(only_lost=plan.only_lost)
         self._keeper.open()
         self._scopes.adopt_our_clock(self.crawler.spider)
         store.set_value("run", self.run)
         store.commit()
-        accounting.losses.are_kept = plan.order is not None
+        core.losses.are_kept = plan.order is not None
         self.is_resumed = plan.only_lost or phase in {"running", "paused"}
         if plan.only_lost:
             self._say(logging.INFO, "Retrying the %d lost requests in %s", again, plan.directory)
         elif self.is_resumed:
-            accounting.losses.earlier = self.lost.causes_not_due()
+            core.losses.earlier = self.lost.causes_not_due()
             self._log_resume(again, after_crash=after_crash)
 
     def _take_charge(self) -> None:

@@ -16,7 +16,6 @@ from twisted.internet.defer import Deferred
 from scrapy_pushback.adapter import patches
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.ledger.endings import Loss
-from scrapy_pushback.core.queue.due_queue import Routing
 from scrapy_pushback.core.queue.priority_queue import DueHostQueue
 from scrapy_pushback.features.jobs.dupefilter import StoredDupeFilter
 from scrapy_pushback.features.jobs.job import Job, job_of
@@ -52,8 +51,7 @@ class JobScheduler(BaseScheduler):
         self._opening: Opening | None = None
         if job.is_resumed:
             self._opening = Opening(crawler, job.ledger.entries, self._take_suspects())
-        routing = Routing(core.router, core.cache)
-        self.dqs = StoredQueue(crawler, job.store, job.lost, job.plan.order, core.dispatch, routing)
+        self.dqs = StoredQueue(core, job.store, job.lost, job.plan.order)
         start_queue = settings["SCHEDULER_START_MEMORY_QUEUE"]
         self.mqs = DueHostQueue(
             crawler,
@@ -63,7 +61,7 @@ class JobScheduler(BaseScheduler):
         )
         job.checkpoints.on_commit.append(self._save_seen)
         if self._seen:
-            job.ledger.on_end.append(self._seen.end)
+            core.hooks.ended.append(self._seen.end)
         if job.state:
             patches.silence_spider_state(crawler)
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from scrapy import Request, squeues
-from scrapy.crawler import Crawler
 from scrapy.settings import BaseSettings
 from scrapy.utils.misc import load_object
 
-from scrapy_pushback.core.queue.dispatch import Dispatch
-from scrapy_pushback.core.queue.due_queue import MOST_MOVES, Routing
+from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.queue.due_queue import DueQueue
 from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.features.jobs.lost import LostRequests
 from scrapy_pushback.features.jobs.serialization import dump_request, load_request
@@ -47,32 +46,21 @@ class Filed(NamedTuple):
     route: Route
 
 
-class StoredQueue:
-    def __init__(
-        self,
-        crawler: Crawler,
-        store: Store,
-        lost: LostRequests,
-        order: QueueOrder,
-        dispatch: Dispatch,
-        routing: Routing,
-    ) -> None:
-        self._spider = crawler.spider
+class StoredQueue(DueQueue[int]):
+    """Each request's key is its row."""
+
+    def __init__(self, core: Core, store: Store, lost: LostRequests, order: QueueOrder) -> None:
+        super().__init__(core, is_stored=True)
+        self._spider = core.crawler.spider
         self._store = store
         self._lost = lost
         self._order = order
-        self._routing = routing
-        self._dispatch = dispatch
-        self._ready = dispatch.new_queue()
         for route, count in store.count_waiting().items():
             self._ready.add(route, count)
 
-    def __len__(self) -> int:
-        return self._ready.requests
-
     def file(self, request: Request) -> Filed:
         """Store a request, or raise ValueError. Follow with `admit`, or delete the row."""
-        route, is_start = self._routing.queue_for(request), self._order.is_start(request)
+        route, is_start = self._route_for(request), self._order.is_start(request)
         data = dump_request(request, self._spider)  # Routing may have changed its meta.
         is_fifo = bool(self._order.start_is_fifo) if is_start else self._order.is_fifo
         row = self._store.push(route, request.priority, data, is_start=is_start, is_fifo=is_fifo)
@@ -82,20 +70,15 @@ class StoredQueue:
         self._ready.add(filed.route)
 
     def pop(self) -> tuple[int, Request] | None:
-        for _ in range(MOST_MOVES):
-            route = self._ready.next_route(may_reuse=True)
-            if route is None:
-                return None
-            self._ready.take()
-            row, data = self._store.take(route)
-            try:
-                request = self._lost.as_new(row, load_request(data, self._spider))
-            except Exception as error:
-                raise Unreadable(f"{type(error).__name__}: {error}") from error
-            if self._routing.belongs(request, route, is_stored=True):
-                self._dispatch.claim(request, route)
-                return row, request
-            self.admit(self.file(request))
-            self._store.delete([row])
-        self._dispatch.wake()
-        return None
+        return self._pop_due()
+
+    def _take(self, route: Route, *, is_last: bool) -> tuple[int, Request]:
+        row, data = self._store.take(route)
+        try:
+            return row, self._lost.as_new(row, load_request(data, self._spider))
+        except Exception as error:
+            raise Unreadable(f"{type(error).__name__}: {error}") from error
+
+    def _move(self, key: int, request: Request) -> None:
+        self.admit(self.file(request))
+        self._store.delete([key])

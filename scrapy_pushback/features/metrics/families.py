@@ -10,9 +10,9 @@ from prometheus_client import Metric
 from scrapy_pushback.core.public.status import Pace
 
 _COUNTERS = {
-    "downloads": "Downloads that ended, retries and redirects included.",
-    "pages": "Downloads with a healthy answer.",
-    "refusals": "Downloads that were blocked or told to slow down.",
+    "downloads": "Tracker that ended, retries and redirects included.",
+    "pages": "Tracker with a healthy answer.",
+    "refusals": "Tracker that were blocked or told to slow down.",
     "lost": "Requests that failed for good.",
     "decisions": "Decisions, by action and cause.",
 }

@@ -18,6 +18,7 @@ from scrapy_pushback.core.request.overrides import override_meta
 from scrapy_pushback.core.request.state import Field, RequestState
 from scrapy_pushback.features.proxies.pool import Pool
 from scrapy_pushback.features.proxies.sites import Session, Site
+from scrapy_pushback.features.transport import transport_of
 from scrapy_pushback.protocol.proxy_url import Proxy
 from scrapy_pushback.protocol.verdict import Answer
 
@@ -96,7 +97,7 @@ def apply_proxy(download: Download, proxy: Proxy, encoding: str) -> None:
     override_meta(request, proxy=proxy.url)
     request.meta["pushback_proxy"] = proxy.url
     # A browser gets the credentials with its context, and would pass a header on to the site.
-    if proxy.user and not download.browser:
+    if proxy.user and not transport_of(download).browser:
         request.headers[_AUTHORIZATION] = proxy.authorization(encoding)
 
 

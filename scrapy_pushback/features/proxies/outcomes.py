@@ -8,10 +8,12 @@ from scrapy.http import Response
 
 from scrapy_pushback.adapter.faults import Fault, fault_of
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.public.decisions import Decisions
+from scrapy_pushback.core.learning.owner import owner_of
 from scrapy_pushback.core.request.redirects import RedirectState
 from scrapy_pushback.core.request.state import FetchState
+from scrapy_pushback.core.scopes.registry import Scopes
 from scrapy_pushback.features.proxies.binding import DIRECT, ProxyBinding, ProxyState
 from scrapy_pushback.features.proxies.pool import Pool
 from scrapy_pushback.features.proxies.proxy_attribution import Page
@@ -29,8 +31,9 @@ _REFUSED_CREDENTIALS = re.compile(r"(?<![\w.:])40[17]\b")
 
 
 class Outcomes:
-    def __init__(self, decisions: Decisions, pool: Pool, sites: Sites) -> None:
-        self._decisions = decisions
+    def __init__(self, crawl: Crawl, pool: Pool, sites: Sites) -> None:
+        self._decisions = crawl.decisions
+        self._scopes = crawl.scopes
         self._pool = pool
         self._sites = sites
 
@@ -102,7 +105,7 @@ class Outcomes:
         if site.robots_refused_on is binding.proxy:
             site.robots_refused_on = None
         cooldowns = site.attribution.served(
-            binding.proxy, _page(download, answer), binding.sent, clock.now()
+            binding.proxy, _page(self._scopes, download, answer), binding.sent, clock.now()
         )
         for proxy, cooldown in cooldowns.items():
             self._announce_blocked(download, binding, proxy, cooldown)
@@ -111,7 +114,7 @@ class Outcomes:
         self, download: Download, binding: ProxyBinding, response: Response, answer: Answer
     ) -> None:
         site, session, proxy, now = binding.site, binding.session, binding.proxy, clock.now()
-        page = _page(download, answer)
+        page = _page(self._scopes, download, answer)
         if proxy is DIRECT and binding.generation != session.generation:
             return
         finding = site.attribution.blocked(proxy, page, binding.sent, now)
@@ -216,7 +219,8 @@ def _is_down(error: BaseException) -> bool:
     return not is_tunnel or bool(_REFUSED_CREDENTIALS.search(str(error)))
 
 
-def _page(download: Download, answer: Answer) -> Page:
+def _page(scopes: Scopes, download: Download, answer: Answer) -> Page:
+    owner = scopes[owner_of(scopes, download.route, answer)]
     request, state = download.request, ProxyState(download.request)
     return Page(
         # Many pages may be redirected to one captcha, so a page goes by its first URL.
@@ -224,7 +228,7 @@ def _page(download: Download, answer: Answer) -> Page:
         blocked_on=() if state.blocked_at is None else state.blocked_on,
         blocked_at=state.blocked_at,
         is_forbidden=state.is_forbidden,
-        is_in_a_bad_run=download.pace.controller.attribution.bad_pages == answer.cause
+        is_in_a_bad_run=owner.controller.attribution.bad_pages == answer.cause
         and not download.is_control,
         is_control=download.is_control,
     )

@@ -32,6 +32,7 @@ from scrapy_pushback.features.proxies.pool import Pool
 from scrapy_pushback.features.proxies.proxy_settings import read_proxy_settings
 from scrapy_pushback.features.proxies.proxy_waits import LoginWait, ProxyWait
 from scrapy_pushback.features.proxies.sites import Session, Sites
+from scrapy_pushback.features.transport import transport_of
 from scrapy_pushback.protocol.proxy_url import Proxy
 
 # A request may find every proxy dead once, and this many more.
@@ -51,9 +52,9 @@ class IdentityMiddleware:
         self._settings = read_proxy_settings(crawler.settings)
         self._pool = Pool(self._settings.tiers, min(limits.give_up_after, limits.max_wait))
         self._sites = Sites(crawler, self._pool)
-        self._outcomes = Outcomes(core.decisions, self._pool, self._sites)
-        self._proxy_wait = ProxyWait(crawler, core.parking, core.decisions, limits, self._pool)
-        self._login_wait = LoginWait(crawler, core.parking, core.decisions)
+        self._outcomes = Outcomes(core, self._pool, self._sites)
+        self._proxy_wait = ProxyWait(core, self._pool)
+        self._login_wait = LoginWait(core)
         self._bindings: dict[Request, ProxyBinding] = {}
         hooks.robots_epoch.append(self._robots_epoch)
         hooks.before_gate.append(self._wait)
@@ -100,7 +101,7 @@ class IdentityMiddleware:
 
     def _bind(self, download: Download) -> ProxyBinding | None:
         """Find the request's session, unless both its proxy and its cookies are the spider's."""
-        request, browser = download.request, download.browser
+        request, browser = download.request, transport_of(download).browser
         request.meta.pop("pushback_proxy", None)
         if (browser and browser.context_has_proxy) or urlparse_cached(
             request
@@ -116,7 +117,8 @@ class IdentityMiddleware:
         session = site.sessions.setdefault((is_pooled, owner), Session(is_ours))
         cookies_as_of, epoch = (session.generation, session.logins), self._robots_epoch(host)
         binding = ProxyBinding(self._pool, site, session, is_pooled, cookies_as_of, epoch)
-        download.binding = self._bindings[request] = binding
+        transport_of(download).binding = self._bindings[request] = binding
+        download.is_rerouted = True
         return binding
 
     async def _assign(self, download: Download) -> bool:
@@ -137,7 +139,7 @@ class IdentityMiddleware:
         proxy = self._choose(request, binding) if binding.is_pooled else DIRECT
         if proxy is None:
             return False
-        session.has_cookies |= bool(download.browser) or b"Cookie" in request.headers
+        session.has_cookies |= bool(transport_of(download).browser) or b"Cookie" in request.headers
         binding.assign(proxy, FetchState(request).latency)
         if binding.is_pooled:
             if session.has_cookies:

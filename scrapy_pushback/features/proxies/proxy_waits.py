@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 
 from scrapy import Request, signals
-from scrapy.crawler import Crawler
 from scrapy.http import Response
 from scrapy.http.request import NO_CALLBACK
 from scrapy.utils.defer import deferred_from_coro
@@ -13,16 +12,16 @@ from twisted.internet.defer import Deferred
 from twisted.python.failure import Failure
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.public.decisions import Decisions
+from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.public.spider_hooks import SessionRenewed
-from scrapy_pushback.core.queue.parking import Closing, Parking
+from scrapy_pushback.core.queue.parking import Closing
 from scrapy_pushback.core.request.state import FetchState
 from scrapy_pushback.core.scopes.route import route_of
 from scrapy_pushback.exceptions import HostUnavailable
 from scrapy_pushback.features.proxies.binding import ProxyState
 from scrapy_pushback.features.proxies.pool import Pool
 from scrapy_pushback.features.proxies.sites import Session, Site
-from scrapy_pushback.pacing.records import Action, Limits, Step
+from scrapy_pushback.pacing.records import Action, Step
 
 # Seconds between two looks at the pool, since a cooldown may be cancelled before its end.
 _PROXY_POLL = 1.0
@@ -32,21 +31,18 @@ _LOGINS_IN_A_ROW = 3
 
 
 class ProxyWait:
-    def __init__(
-        self, crawler: Crawler, parking: Parking, decisions: Decisions, limits: Limits, pool: Pool
-    ) -> None:
-        self._parking = parking
-        self._decisions = decisions
-        self._limits = limits
+    def __init__(self, crawl: Crawl, pool: Pool) -> None:
+        self._parking = crawl.parking
+        self._decisions = crawl.decisions
+        self._limits = crawl.config.limits
         self._pool = pool
         self._stopped: set[str] = set()
-        crawler.signals.connect(self._spider_closed, signals.spider_closed)
+        crawl.crawler.signals.connect(self._spider_closed, signals.spider_closed)
 
     async def __call__(self, request: Request, site: Site) -> None:
         """Return once a proxy is free. Raises `HostUnavailable`, or `Closing`."""
         pool, health = self._pool, site.health
         while not pool.has_free(health, now := clock.now()):
-            self._parking.check_open(request)
             host = route_of(request).host
             if health.exhausted_since is None:
                 health.exhausted_since, site.is_stopped = now, False
@@ -85,13 +81,13 @@ class ProxyWait:
 class LoginWait:
     """The first request of a new session runs the spider's hook, and the others wait for it."""
 
-    def __init__(self, crawler: Crawler, parking: Parking, decisions: Decisions) -> None:
-        self._crawler = crawler
-        self._decisions = decisions
-        self._parking = parking
-        self._hook = SessionRenewed(crawler, decisions)
+    def __init__(self, crawl: Crawl) -> None:
+        self._crawler = crawl.crawler
+        self._decisions = crawl.decisions
+        self._parking = crawl.parking
+        self._hook = SessionRenewed(crawl.crawler, crawl.decisions)
         self._running: set[Deferred[None]] = set()
-        crawler.signals.connect(self._spider_closed, signals.spider_closed)
+        crawl.crawler.signals.connect(self._spider_closed, signals.spider_closed)
 
     def is_due(self, request: Request, session: Session) -> bool:
         if session.retired_by is None and not session.is_logging_in:

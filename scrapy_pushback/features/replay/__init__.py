@@ -17,7 +17,6 @@ from scrapy_pushback.adapter.components import MIDDLEWARES, add_component, overr
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.config import bad_setting
 from scrapy_pushback.core.gate.middleware import PushbackMiddleware
-from scrapy_pushback.core.hooks import CacheTraits
 from scrapy_pushback.features.replay.recordings import USERS_STORAGE, Recordings, ReplayMiddleware
 
 
@@ -27,7 +26,8 @@ def install(core: Core) -> None:
     mode = str(value).lower()
     if mode not in {"auto", "offline"}:
         raise bad_setting("PUSHBACK_REPLAY", value, '"auto", "offline" or None')
-    core.hooks.cache = CacheTraits(mode == "offline", knows_retries=True)
+    core.traits.is_offline = mode == "offline"
+    core.traits.cache_knows_retries = True
     cache = position(settings, MIDDLEWARES, HttpCacheMiddleware)
     if cache is None:
         wanted = f"None, or enable Scrapy's HttpCacheMiddleware in {MIDDLEWARES}"

@@ -105,7 +105,7 @@ class ReplayMiddleware:
         self._crawler = crawler
         core = Core.of(crawler)
         self._decisions = core.decisions
-        self._is_offline = core.hooks.cache.answers_everything
+        self._is_offline = core.traits.is_offline
 
     @classmethod
     def from_crawler(cls, crawler: Crawler) -> ReplayMiddleware:

@@ -28,7 +28,7 @@ class Status:
         self._scopes, self._paces, self._tally = core.scopes, core.status, core.tally
         self._say = core.decisions.say
         self._sampler = sampler
-        self._logged_at, self._downloads = clock.now(), 0
+        self._logged_at, self._tracker = clock.now(), 0
 
     def log_line(self) -> None:
         now, waiting = clock.now(), self._sampler.waiting()
@@ -43,7 +43,7 @@ class Status:
         elif parked := self._core.parking.parked + self._paces.queued:
             message = "Waiting with %s, for robots.txt, a retry's turn or a pushback_delay"
             self._say(logging.INFO, message, counted(parked, "request"))
-        self._logged_at, self._downloads = now, self._tally.downloads
+        self._logged_at, self._tracker = now, self._tally.downloads
 
     def log_table(self) -> None:
         tally, losses, stopped = self._tally, self._tally.losses, self._scopes.stopped
@@ -63,7 +63,7 @@ class Status:
         seconds = _seconds_needed(self._paces, self._scopes, waiting, now)
         # Where the crawl itself holds most scopes back, their paces promise more than it can do.
         by_the_crawl = sum(bound.name in SET_BY_THE_CRAWL for bound in waiting.values())
-        downloads = self._tally.downloads - self._downloads
+        downloads = self._tally.downloads - self._tracker
         if downloads and by_the_crawl * 2 >= len(waiting):
             seconds = max(seconds, queued * (now - self._logged_at) / downloads)
         estimate = f", about {duration(seconds)} at this pace" if seconds else ""

@@ -18,7 +18,7 @@ from scrapy.settings import BaseSettings
 from scrapy_pushback.adapter.components import add_outermost
 from scrapy_pushback.adapter.engine import wake_engine
 from scrapy_pushback.core.assembly import Core
-from scrapy_pushback.core.hooks import SavedJob
+from scrapy_pushback.core.hooks import SavedWork
 
 BACKLOG = 32
 """With this many items waiting, no more requests leave the scheduler."""
@@ -126,6 +126,6 @@ class Outbox:
             job.save_item(pending.item)
 
 
-def saved_job(crawler: Crawler) -> SavedJob | None:
+def saved_job(crawler: Crawler) -> SavedWork | None:
     core = Core.find(crawler)
-    return core.hooks.job if core else None
+    return core.traits.saved_work if core else None

@@ -11,7 +11,7 @@ from scrapy.robotstxt import ProtegoRobotParser
 
 from scrapy_pushback import HostUnavailable
 from scrapy_pushback.core.robots import fetcher as robots_fetch
-from scrapy_pushback.core.robots import robots_middleware as robots
+from scrapy_pushback.core.robots import middleware as robots
 from scrapy_pushback.protocol.robots_text import MAX_BYTES, clean
 from tests.support import crawling
 from tests.support.crawling import Recorder

@@ -95,3 +95,15 @@ async def test_a_named_quota_binds_only_the_requests_that_draw_on_it(web):
 async def test_header_quotas_can_be_switched_off(web, value, is_held):
     spider = await crawl(web.serve(SPENT, host=HOST).urls(2), PUSHBACK_QUOTA_HEADERS=value)
     assert (spider.seconds >= 600) == is_held
+
+
+@pytest.mark.parametrize("controls", [True, False])
+async def test_forbidden_pages_look_no_more_like_a_ban_with_an_account(serve, controls):
+    site = serve(lambda hit: 403 if 40 <= int(hit.path[1:]) < 70 else Reply(delay=0.1))
+    settings = {"AUTOTHROTTLE_MAX_DELAY": 60, "PUSHBACK_CONTROL_REQUESTS": controls}
+    plain, with_account = [
+        await crawl([Request(url, meta=meta) for url in site.urls(100)], **settings)
+        for meta in ({}, {"pushback_account": "key"})
+    ]
+    assert len(plain.responses) == len(with_account.responses) == 70
+    assert with_account.seconds <= 1.2 * plain.seconds + 5
