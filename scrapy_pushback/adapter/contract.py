@@ -48,6 +48,7 @@ RELIANCES = (
     Reliance("scrapy.core.scraper", "Slot", "closing"),
     Reliance("scrapy.core.scraper", "Slot", "needs_backout"),
     Reliance("scrapy.middleware", "MiddlewareManager", "middlewares"),
+    Reliance(_DOWNLOADER, "Downloader", "_get_slot"),
     Reliance(_DOWNLOADER, "Downloader", "active"),
     Reliance(_DOWNLOADER, "Downloader", "get_slot_key"),
     Reliance(_DOWNLOADER, "Downloader", "middleware"),

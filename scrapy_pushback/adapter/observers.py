@@ -86,14 +86,16 @@ def watch_retries_run_out(crawler: Crawler, ran_out: Callable[[Request], None]) 
     count a "max_reached". The request is then read from its frame.
     """
     stats: Any = crawler.stats
-    count = stats.inc_value
+    # Scrapy's own wrapper only looks for the deprecated `spider`, so ours can stand in for it.
+    checked = stats.inc_value
+    unchecked = getattr(checked, "__wrapped__", checked)
 
     def inc_value(key: str, *arguments: Any, **options: Any) -> Any:
         if str(key).endswith("/max_reached"):
             for frame, _ in traceback.walk_stack(inspect.currentframe()):
                 if frame.f_code is get_retry_request.__code__:
                     ran_out(frame.f_locals["request"])
-        return count(key, *arguments, **options)
+        return checked(key, *arguments, **options) if options else unchecked(key, *arguments)
 
     # Scrapy's collector keeps each method that has been called under a second name.
     stats.inc_value = stats._cached_inc_value = inc_value

@@ -44,8 +44,8 @@ class SlotOpener:
         self._open_class: type | None = None
 
     def open(self, request: Request) -> Any:
-        """Open the slot of a request that has reached the downloader. Return it if it is new."""
-        slot = engine_of(self._crawler).downloader.slots[request.meta["download_slot"]]
+        """Open the slot of a request that is about to use it. Return the slot if it is new."""
+        _, slot = engine_of(self._crawler).downloader._get_slot(request)
         if type(slot) is self._open_class:
             return None
         slot.__class__ = self._open_class = self._open_class or self._subclass(type(slot))

@@ -15,10 +15,12 @@ from scrapy.http.request import NO_CALLBACK
 
 from scrapy_pushback.adapter.components import MIDDLEWARES, position
 from scrapy_pushback.adapter.observers import Middlewares, Send
+from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.gate.answers import is_robots_file
 from scrapy_pushback.core.gate.middleware import PushbackMiddleware
 from scrapy_pushback.core.gate.recheck import Recheck
+from scrapy_pushback.core.gate.slots import ScrapySlots
 from scrapy_pushback.core.hooks import StartOver
 from scrapy_pushback.core.queue.parking import Closing
 from scrapy_pushback.core.request.overrides import past_the_dupefilter
@@ -35,6 +37,7 @@ class Trips:
         places = settings.getdict(MIDDLEWARES).values()
         has_later = any(place is not None and place > gate for place in places)
         self._recheck = Recheck(core) if has_later else None
+        self._slots = ScrapySlots(core, core.gate)
 
     async def run(
         self, middlewares: Middlewares, send: Send, request: Request
@@ -42,12 +45,10 @@ class Trips:
         core, ledger = self._core, self._core.ledger
         if request.callback is NO_CALLBACK and request.meta.get("dont_obey_robotstxt"):
             FetchState(request).is_robots = is_robots_file(request)  # It may be Scrapy's own.
-        if self._recheck:
-            send = partial(self._send_late, self._recheck, send)
         ledger.fetching(request)
         result: Response | Request | BaseException
         try:
-            result = await middlewares(send, request)
+            result = await middlewares(partial(self._send, send), request)
         except StartOver as signal:
             core.tracker.finish(request)  # The copy must carry nothing of this download.
             send_back = (
@@ -71,13 +72,21 @@ class Trips:
             raise result
         return result
 
-    async def _send_late(self, gate: Recheck, send: Send, request: Request) -> Response | Request:
+    async def _send(self, send: Send, request: Request) -> Response | Request:
+        """Pass a request from the last middleware to Scrapy's downloader."""
+        download = self._core.tracker.get(request)
         try:
-            await gate.wait(request)
+            if download:
+                download.is_on_wire = True
+                if self._recheck:
+                    await self._recheck.wait(download)
+                # A middleware beyond the gate may have taken its time.
+                download.began = clock.now()
+                self._core.gate.left_at(download, download.began)
+            self._slots.open(request, download)
             return await send(request)
         except Exception:
-            # The middlewares beyond the gate now have it again, and may take their time.
-            if download := self._core.tracker.get(request):
+            if download:  # The middlewares beyond the gate have it again, and may hold it up.
                 download.is_on_wire = False
             raise
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from ipaddress import IPv6Address
+from typing import Any
 from urllib.parse import unquote, urlsplit
-
-from tldextract import TLDExtract
-
-# tldextract is told to use its bundled public suffix list, so that it downloads nothing.
-_split = TLDExtract(suffix_list_urls=(), cache_dir=None, include_psl_private_domains=True)
 
 
 @lru_cache(maxsize=4096)
@@ -25,10 +22,18 @@ def canonical_host(authority: str) -> str:
 @lru_cache(maxsize=4096)
 def site_of(host: str) -> str:
     """Return a host's registrable domain, such as example.co.uk, or an IP address unchanged."""
-    parts = _split(host)
+    parts = _splitter()(host)
     if parts.suffix:
         return f"{parts.domain}.{parts.suffix}".lstrip(".")
     return host if host[-1:].isdigit() else ".".join(host.split(".")[-2:])
+
+
+@cache
+def _splitter() -> Callable[[str], Any]:
+    from tldextract import TLDExtract  # noqa: PLC0415 - A crawl that is never refused needs none.
+
+    # It is told to use its bundled public suffix list, so that it downloads nothing.
+    return TLDExtract(suffix_list_urls=(), cache_dir=None, include_psl_private_domains=True)
 
 
 def load_suffix_list() -> None:

@@ -11,8 +11,6 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import http_sf
-
 from scrapy_pushback.protocol.masking import looks_secret
 from scrapy_pushback.protocol.quota_forms import (
     FORMS,
@@ -206,6 +204,8 @@ def _members(headers: Headers, names: tuple[str, ...]) -> list[str]:
 def _structured(headers: Headers, name: str, kind: str) -> Any:
     if name not in headers:
         return None
+    import http_sf  # noqa: PLC0415 - Few sites send these fields.
+
     try:
         return http_sf.parse(", ".join(headers[name]).encode(), tltype=kind)
     except Exception:  # Some versions of http-sf raise IndexError and others on malformed fields.

@@ -507,3 +507,13 @@ class TestTheHttpCache:
         await crawl([site.url()], ADDONS={}, **cache)
         await crawl([site.url()], HTTPCACHE_IGNORE_MISSING=True, **cache)
         assert len(site.hits) == 1
+
+
+async def test_a_refusal_that_a_middleware_builds_anew_is_still_retried(serve):
+    class Rebuilding:
+        def process_response(self, response, request):
+            return type(response)(response.url, status=response.status, body=response.body)
+
+    site = serve(in_turn(403, 403))
+    spider = await crawl([site.url()], DOWNLOADER_MIDDLEWARES={Rebuilding: 543})
+    assert spider.urls == [site.url()]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from functools import lru_cache
 
 from scrapy import Request
 from scrapy.http import Response
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.adapter.faults import Fault, fault_of
+from scrapy_pushback.core import clock
 from scrapy_pushback.core.request.state import FetchState
 from scrapy_pushback.protocol.verdict import (
     SCRIPT_REDIRECT,
@@ -37,12 +38,11 @@ def is_robots_file(request: Request) -> bool:
     return FetchState(request).is_robots or urlparse_cached(request).path == "/robots.txt"
 
 
-def answer_in(
-    request: Request, response: Response, block_codes: Container[int], now: float
-) -> Answer:
-    is_plain = response.status != SCRIPT_REDIRECT and _TELLING.isdisjoint(response.headers)
-    headers = {} if is_plain else _decoded(response)
-    answer = judge(response.status, headers, block_codes, now)
+def answer_in(request: Request, response: Response, block_codes: frozenset[int]) -> Answer:
+    if response.status != SCRIPT_REDIRECT and _TELLING.isdisjoint(response.headers):
+        answer = _judge_status(response.status, block_codes)
+    else:
+        answer = judge(response.status, _decoded(response), block_codes, clock.now())
     if response.status in {401, 407} and request.meta.get("proxy"):
         answer = _whose_challenge(request, response, answer)
     if answer.verdict is Verdict.HEALTHY or not is_robots_file(request):
@@ -51,6 +51,11 @@ def answer_in(
     if (response.status == 429 or response.status >= 500) and answer.cause != "challenge":
         return answer._replace(verdict=Verdict.SLOW_DOWN)
     return answer._replace(verdict=Verdict.ERROR) if answer.verdict is Verdict.BLOCKED else answer
+
+
+@lru_cache(maxsize=256)
+def _judge_status(status: int, block_codes: frozenset[int]) -> Answer:
+    return judge(status, {}, block_codes, 0.0)
 
 
 def _decoded(response: Response) -> Headers:

@@ -155,8 +155,9 @@ class Gate:
             due = max(due, budget.due())
         if name in self._departing:
             due = max(due, now + DEPARTURE_CHECK)
-        gives_up_at = pace.gives_up_at
-        return min(due, gives_up_at) if gives_up_at > now else due
+        if pace.failure_budget and pace.gives_up_at > now:
+            return min(due, pace.gives_up_at)
+        return due
 
     def _check(self, route: Route, now: float) -> tuple[float, Blocker]:
         if route in self._lines and self._must_leave_line(route, now):

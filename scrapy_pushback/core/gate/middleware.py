@@ -19,7 +19,6 @@ from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.gate.answers import answer_for, is_robots_file
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.gate.slots import ScrapySlots
 from scrapy_pushback.core.public.spider_hooks import IsBlocked
 from scrapy_pushback.core.request.delays import held_back_until
 from scrapy_pushback.core.request.overrides import undo_overrides
@@ -39,8 +38,6 @@ class PushbackMiddleware:
         core = Core.of(crawler)
         self._crawler = crawler
         self._router = core.router
-        self._gate = core.gate
-        self._slots = ScrapySlots(core, core.gate)
         self._tracker = core.tracker
         self._parking = core.parking
         self._is_blocked = IsBlocked(crawler, core.decisions)
@@ -50,7 +47,6 @@ class PushbackMiddleware:
         if core.config.slots_are_addresses:
             core.hooks.before_gate.append(partial(look_up_address, core.router))
         patches.silence_autothrottle(crawler)
-        crawler.signals.connect(self._reached_downloader, signals.request_reached_downloader)
         crawler.signals.connect(self._downloaded, signals.response_downloaded)
 
     @classmethod
@@ -89,7 +85,8 @@ class PushbackMiddleware:
         answer = await self._ask_spider(request, response, answer)
         reaction = self._tracker.settle(download, answer)
         self._cache.answered(request, response, answer, is_refusal=reaction.is_refusal)
-        note_response(request, response, answer, reaction, download)
+        if answer.verdict is not Verdict.HEALTHY:
+            note_response(request, response, answer, reaction, download)
         return response
 
     async def process_exception(
@@ -129,13 +126,6 @@ class PushbackMiddleware:
         if has_no_page or not self._is_blocked.find() or is_robots_file(request):
             return answer
         return await self._is_blocked(request, response, answer, self._block_redirects.judge)
-
-    def _reached_downloader(self, request: Request) -> None:
-        if download := self._tracker.get(request):
-            # A middleware beyond this one may have taken its time.
-            download.began, download.is_on_wire = clock.now(), True
-            self._gate.left_at(download, download.began)
-        self._slots.open(request, download)
 
     def _downloaded(self, request: Request, response: Response) -> None:
         if download := self._tracker.get(request):

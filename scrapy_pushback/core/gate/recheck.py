@@ -5,8 +5,6 @@ Such a middleware may hold several requests, as while it renews a token, and let
 
 from __future__ import annotations
 
-from scrapy import Request
-
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.gate.download import Download
@@ -14,19 +12,14 @@ from scrapy_pushback.core.gate.download import Download
 
 class Recheck:
     def __init__(self, core: Core) -> None:
-        self._tracker = core.tracker
         self._gate = core.gate
         self._scopes = core.scopes
         self._left_at: dict[str, float] = {}
         """When each scope's latest request passed this point."""
         core.hooks.forgotten.append(lambda name: self._left_at.pop(name, None))
 
-    async def wait(self, request: Request) -> None:
+    async def wait(self, download: Download) -> None:
         """Send a request through the gate again, if it has lost its permit or its place."""
-        download = self._tracker.get(request)
-        if download is None:
-            return
-        download.is_on_wire = True  # No middleware is left that could hold its permit up.
         if not download.is_open or self._is_too_soon(download, clock.now()):
             self._gate.release(download)
             self._gate.review_route(download.route)

@@ -21,12 +21,14 @@ class ScrapySlots:
         self._opener = SlotOpener(crawl.crawler, self._changed)
 
     def open(self, request: Request, download: Download | None) -> None:
-        """Keep a request that has reached the downloader from waiting a second time."""
+        """Keep a request that is about to reach the downloader from waiting a second time."""
         if download is None:
             if route_of(request) == UNPACED:
                 self._opener.open(request)
         # If a middleware beyond the gate has chosen another slot, Scrapy keeps that one's limits.
-        elif request.meta["download_slot"] == download.slot and (new := self._opener.open(request)):
+        elif request.meta.get("download_slot") in (None, download.slot) and (
+            new := self._opener.open(request)
+        ):
             # Something other than the settings may have made the slot, or given it its delay.
             limits, scope = download.pace.limits, download.route.scope
             if new.delay > limits.delay:

@@ -56,7 +56,7 @@ class Tracker:
                 await wait(download)
             try:
                 await self._gate.acquire(download)
-                if await self._prepare(download):
+                if not self._hooks.before_send or await self._prepare(download):
                     break
             except BaseException:
                 self._call_off(download)
@@ -171,7 +171,7 @@ class Tracker:
             note_response(request, response, answer, self.settle(download, answer), download)
 
     def judge(self, request: Request, response: Response) -> Answer:
-        return answer_in(request, response, self._block_codes, clock.now())
+        return answer_in(request, response, self._block_codes)
 
     def finish(self, request: Request) -> None:
         """Drop a download, and settle it if its result never reached us."""

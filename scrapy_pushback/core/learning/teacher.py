@@ -36,6 +36,7 @@ class Teacher:
         self._gate = gate
         self._groups = SiblingGroups(crawl)
         self._sections = Sections(crawl)
+        self._has_met_refusal = False
 
     def describe(self, download: Download) -> None:
         """Fill in what a pace must know of the request's past, before it reaches the gate."""
@@ -54,6 +55,8 @@ class Teacher:
     def obey(self, download: Download, answer: Answer) -> None:
         """Follow the wait and the quotas that an answer declares."""
         route = download.route
+        if not (answer.retry_after or answer.quotas or route.extras or download.pace.quotas):
+            return
         if answer.quotas and not self._config.trusts_quotas_of(route.host):
             answer = answer._replace(quotas=())
         account = route.extras[0] if route.extras and kind_of(route.extras[0]) == "account" else ""
@@ -78,7 +81,10 @@ class Teacher:
     def teach(self, download: Download, answer: Answer) -> Reaction:
         """Let each scope learn from the final verdict. Return the owner's reaction."""
         main = download.route.scope
-        if not download.is_robots and main == download.route.host:
+        has_suspicion = (
+            self._has_met_refusal or download.extras or answer.verdict is not Verdict.HEALTHY
+        )
+        if has_suspicion and not download.is_robots and main == download.route.host:
             self._look_for_scopes(download, answer)
         owner = download.owner = self._owner(download, answer)
         seen = UNRELATED if download.is_control and _is_cdn_copy(download, answer) else answer
@@ -114,6 +120,7 @@ class Teacher:
         has_account = any(kind_of(name) == "account" for name in download.route.extras)
         is_a_paths = kind_of(owner_of(self._scopes, download.route, answer)) == "path"
         if not (answer.quota_is_spent or has_account or is_a_paths):
+            self._has_met_refusal = True
             self._groups.refused(download, answer, clock.now())
             self._sections.refused(download, answer, clock.now())
 

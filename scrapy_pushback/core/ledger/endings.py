@@ -100,7 +100,7 @@ class Entry:
 def ending_of_response(request: Request, response: Response, policy: RetryPolicy) -> Outcome | Loss:
     """Say whether the same request might have got a better answer."""
     status = response.status
-    if failure := refusal_in(request, response):
+    if response.flags and (failure := refusal_in(request, response)):
         return Loss(failure["cause"], why_refused(failure))
     if status < 300:
         return Outcome.DELIVERED

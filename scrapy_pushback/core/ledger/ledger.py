@@ -93,7 +93,8 @@ class Ledger:
     def enqueue(self, request: Request, enqueue: Callable[[Request], bool]) -> bool:
         if self._successors and (entry := self._successors.pop(request, None)):
             return self._enqueue_successor(entry, request, enqueue)
-        if retried := self._retried_by(request):
+        may_be_retry = self._failed or "retry_times" in request.meta
+        if retried := self._retried_by(request) if may_be_retry else None:
             resume_fetch(request, retried.state, RetryState)
             RetryState(request).is_retry = True
             if request.url == retried.request.url and "page_url" in retried.state:
@@ -186,7 +187,8 @@ class Ledger:
 
     def _new_entry(self, request: Request) -> Entry:
         entry = Entry(request)
-        entry.blocked_original = self.block_redirects.original(request)
+        if "redirect_urls" in request.meta:
+            entry.blocked_original = self.block_redirects.original(request)
         return entry
 
     def _judged(self, download: Download) -> None:

@@ -49,7 +49,7 @@ class SharedTargets:
         self._checks: set[Request] = set()
         self._downloading: dict[str, tuple[Request, list[Deferred[None]]]] = {}
         """For each URL in the downloader, its first request and the checks that wait for that."""
-        crawl.hooks.before_gate.insert(0, self._spare_download)
+        self._before_gate = crawl.hooks.before_gate
 
     def is_loop(self, redirect: Request) -> bool:
         """A site may set a cookie and redirect to the same page, so one return is allowed."""
@@ -79,6 +79,9 @@ class SharedTargets:
         self._downloading.setdefault(request.url, (request, []))
         if "redirect_urls" in request.meta and RedirectState(request).checks == request.url:
             self._checks.add(request)
+            # Most crawls never have a check, and so need not await this for every request.
+            if self._spare_download not in self._before_gate:
+                self._before_gate.insert(0, self._spare_download)
 
     def fetched(self, request: Request, *, is_delivered: bool) -> bool:
         """Note a request's result. Return whether it is a check that found an ordinary page."""

@@ -121,7 +121,7 @@ class Dispatch:
 
     def needs_backout(self) -> bool:
         active, most = self._load()
-        if 0 < most <= active - self._parking.parked:
+        if 0 < most <= active and most <= active - self._parking.parked:
             return True
         if (spare := self._traits.spare_requests) is not None:
             waiting = active - len(self._gate.open_downloads)

@@ -109,6 +109,9 @@ class RecoveryMiddleware:
             await self._dispatch.wait_behind_queue(request)
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
+        if response.status == 200 and not response.flags:
+            undo_overrides(request)
+            return response
         failure = self._retrier.refusal_to_recover(request, response)
         if failure is None and response.status >= 400 and self._may_retry(request, response):
             failure = await self._late_refusals.find(request, response)
@@ -153,7 +156,7 @@ class BlockedMiddleware:
         return cls(crawler)
 
     def process_spider_input(self, response: Response) -> None:
-        if is_refused(response):
+        if response.flags and is_refused(response):
             clear_refusal_flag(response)
             if response.status < 300 or self._is_filtered(response):
                 raise self._retrier.blocked(response, self._ledger.reason_for(response))

@@ -56,10 +56,13 @@ def note_exception(
 
 def refusal_in(request: Request, response: Response) -> LastFailure | None:
     """Return how a response was refused, unless a middleware has replaced it with another."""
-    if _REFUSAL_FLAG not in response.flags:
-        return None
     failure = RetryState(request).last_failure
-    return failure if failure and failure["status"] == response.status else None
+    if failure is None or failure["status"] != response.status:
+        return None
+    # A middleware may have built the same error anew. Only a 2xx may be a page in its place.
+    if response.status >= 400 and failure["verdict"] in REFUSALS:
+        flag_refusal(response)
+    return failure if is_refused(response) else None
 
 
 def why_refused(failure: LastFailure) -> str:

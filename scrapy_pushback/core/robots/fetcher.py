@@ -203,4 +203,4 @@ def _robots_url(page: Request) -> str:
 def _is_failure(request: Request, response: Response) -> bool:
     # A 407 is the proxy's answer, and says nothing about the site's rules.
     has_failed = response.status in {407, 429} or response.status >= 500
-    return has_failed and answer_in(request, response, (), clock.now()).cause != "challenge"
+    return has_failed and answer_in(request, response, frozenset()).cause != "challenge"

@@ -42,6 +42,8 @@ class _Origin:
 
     rules: Rules | None = None
     delay: float = 0.0
+    agent: str | None = None
+    """The last user agent whose delay was looked up in the rules."""
     waiters: dict[Deferred[Rules], Request] | None = None
     """The requests that wait for the file. It is None unless the file is being fetched."""
     is_retrying: bool = False
@@ -83,21 +85,20 @@ class RobotsMiddleware:
         route = route_of(request)
         if route == UNPACED or request.meta.get("dont_obey_robotstxt"):
             return
-        origins = self._origins.setdefault(route.host, {})
-        origin = origins.setdefault(_origin_of(request), _Origin())
+        origins, name = self._origins.setdefault(route.host, {}), _origin_of(request)
+        origin = origins.get(name) or origins.setdefault(name, _Origin())
         rules = origin.rules if origin.rules and origin.rules.expires >= clock.now() else None
         while rules is None or rules.epoch != self._epoch(route.host):
             rules = await self._wait_for_rules(origin, request)
 
         agent = self._agent_of(request)
-        if (delay := rules.delays.for_agent(agent)) > origin.delay:
-            origin.delay = delay
-        floor = max(each.delay for each in origins.values())
-        self._scopes[route.host].set_robots_delay(floor)
-        if not all(
-            each.parser.allowed(request.url, agent)
-            for each in (rules, *_web_rules(request, origins))
-        ):
+        if agent != origin.agent:
+            origin.agent, origin.delay = agent, max(origin.delay, rules.delays.for_agent(agent))
+            self._scopes[route.host].set_robots_delay(max(each.delay for each in origins.values()))
+        is_allowed = rules.parser.allowed(request.url, agent)
+        if not name.startswith(WEB_SCHEMES):
+            is_allowed = is_allowed and _web_site_allows(request, agent, origins)
+        if not is_allowed:
             assert self._crawler.stats
             self._crawler.stats.inc_value("robotstxt/forbidden")
             step = Step(Action.DROP, "robots_forbidden", FORBIDDEN_BY_ROBOTS)
@@ -109,7 +110,8 @@ class RobotsMiddleware:
         return self._agent or to_unicode(sent, errors="replace")
 
     def _epoch(self, host: str) -> int:
-        return sum(hook(host) for hook in self._hooks.robots_epoch)
+        hooks = self._hooks.robots_epoch
+        return sum(hook(host) for hook in hooks) if hooks else 0
 
     async def _wait_for_rules(self, origin: _Origin, request: Request) -> Rules:
         self._parking.check_open(request)
@@ -150,7 +152,7 @@ class RobotsMiddleware:
         rules = await self._parse(body or b"", request)
         rules.expires = clock.now() + (REFRESH_RETRY if body is None else LIFETIME)
         rules.epoch = epoch
-        origin.rules, origin.delay, origin.failure = rules, 0.0, None
+        origin.rules, origin.delay, origin.agent, origin.failure = rules, 0.0, None, None
         return rules
 
     async def _parse(self, body: bytes, request: Request) -> Rules:
@@ -207,13 +209,10 @@ def _was_waiting_in_scheduler(request: Request, origin: _Origin) -> bool:
     )
 
 
-def _web_rules(request: Request, origins: dict[str, _Origin]) -> list[Rules]:
+def _web_site_allows(request: Request, agent: str, origins: dict[str, _Origin]) -> bool:
     """As in stock Scrapy, a web site's rules also cover its host's files, such as those on FTP."""
-    if urlparse_cached(request).scheme in WEB_SCHEMES:
-        return []
-    return [
-        each.rules for name, each in origins.items() if each.rules and name.startswith(WEB_SCHEMES)
-    ]
+    files = (each.rules for name, each in origins.items() if name.startswith(WEB_SCHEMES))
+    return all(rules.parser.allowed(request.url, agent) for rules in files if rules)
 
 
 def _origin_of(request: Request) -> str:

@@ -14,7 +14,6 @@ from __future__ import annotations
 
 import asyncio
 import re
-from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +53,7 @@ class _Navigation:
 
 
 class Navigations:
-    def __init__(self, block_codes: Container[int]) -> None:
+    def __init__(self, block_codes: frozenset[int]) -> None:
         self._block_codes = block_codes
         self._open: dict[Request, _Navigation] = {}
         self._latest: dict[str, float] = {}
@@ -103,7 +102,7 @@ class Navigations:
             response.status, response.headers = last.status, last.headers
 
     def _is_refusal(self, request: Request, response: Response) -> bool:
-        return answer_in(request, response, self._block_codes, clock.now()).verdict in REFUSALS
+        return answer_in(request, response, self._block_codes).verdict in REFUSALS
 
     def response_behind(self, request: Request, exception: Exception) -> Response | None:
         navigation = self._open.get(request)
