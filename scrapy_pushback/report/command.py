@@ -37,14 +37,15 @@ def _open_place(setting: str, settings: BaseSettings) -> Any:
 
 class Command(ScrapyCommand):
     def syntax(self) -> str:
-        return "report <log> [-o FILE] [--host NAME] | check <url> | hosts | forget <host>"
+        return "report <log>... [-o FILE] | check <url> | hosts | forget <host>"
 
     def short_desc(self) -> str:
         return "Report on a crawl's pace, check a URL, or list and forget remembered hosts"
 
     def long_desc(self) -> str:
         return (
-            "report: say why the crawl that wrote a PUSHBACK_LOG was slow, and what it gave up. "
+            "report: say why the crawl that wrote a PUSHBACK_LOG was slow, and what it gave up; "
+            "given several logs or a folder, compare their runs or rank their spiders. "
             "check: fetch a URL's robots.txt, and say whether it is allowed and how fast. "
             "hosts: list the limits, holds and budgets in PUSHBACK_STATE, JOBDIR and Redis. "
             "forget: remove a host from all three."
@@ -62,14 +63,20 @@ class Command(ScrapyCommand):
             help="report: only this host (may be repeated)",
         )
         parser.add_argument(
-            "--spider", metavar="NAME", help="check, hosts, forget: use this spider's settings"
+            "--run", metavar="N", type=int, help="report: the details of run N, not of the latest"
+        )
+        parser.add_argument(
+            "--spider", metavar="NAME", help="report: only this spider; others: use its settings"
         )
 
     def process_options(self, args: list[str], opts: Namespace) -> None:
-        if not args or len(args) - 1 != _ARGUMENTS.get(args[0]):
+        if unknown := [arg for arg in args if arg.startswith("-")]:
+            raise UsageError(f"{unknown[0]} is not an option")
+        has_logs = len(args) > 1 and args[0] == "report"
+        if not has_logs and (not args or len(args) - 1 != _ARGUMENTS.get(args[0])):
             raise UsageError("give `report <log>`, `check <url>`, `hosts` or `forget <host>`")
-        if opts.spider if args[0] == "report" else (opts.output or opts.host):
-            raise UsageError("-o and --host belong to report, and --spider to the others")
+        if not has_logs and (opts.output or opts.host or opts.run is not None):
+            raise UsageError("-o, --host and --run belong to report")
         self.requires_crawler_process = args[0] == "check"
         assert self.settings is not None
         quiet = {"LOG_LEVEL": "WARNING", "LOG_FILE": None, "LOG_STDOUT": False}
@@ -88,7 +95,8 @@ class Command(ScrapyCommand):
             assert self.crawler_process
             self.exitcode = cli.run_check(self.crawler_process, args[1], opts.spider)
         else:
-            self.exitcode = cli.run_report(Path(args[1]), opts.output, opts.host)
+            logs = [Path(arg) for arg in args[1:]]
+            self.exitcode = cli.run_report(logs, opts.output, opts.host, opts.spider, opts.run)
 
     def _run_on_memory(self, args: list[str], spider: str | None) -> None:
         from scrapy_pushback.core.config import is_set  # noqa: PLC0415

@@ -60,6 +60,8 @@ class Download(Attempt):
     """A feature chooses how it reaches its host, so that may be through a proxy."""
     spares_host: bool = False
     """The refusal was not the host's fault, so the host's pace must not learn from it."""
+    is_bad_page: bool = False
+    """A feature has found the page itself at fault, where the pace could not tell."""
 
     @property
     def may_be_proxied(self) -> bool:

@@ -150,8 +150,8 @@ class Tracker:
             self._teacher.obey(download, answer)
         download.adapts &= not download.spares_host
         self._decisions.count(f"answers/{answer.verdict.value}")
-        self._tally.count_download(download)
         reaction = self._teacher.teach(download, answer)
+        self._tally.count_download(download, reaction.fault)
         self._controls.answered(download)
         if self._is_debugging:
             self._log_debug_line(download, old_gap)

@@ -42,7 +42,7 @@ class Losses:
         """Whether a job keeps the lost requests."""
 
     def record(self, url: str, loss: Loss) -> None:
-        self._tally.count_loss(loss.scope, loss.cause)
+        self._tally.count_loss(loss.scope, loss.cause, url)
         if loss.cause not in self._examples:
             self._examples[loss.cause] = f", such as {mask_url(url)[:200]} ({loss.reason})"
         self._decisions.record(loss.scope, Step(Action.LOST, loss.cause, loss.reason), Request(url))
@@ -54,6 +54,7 @@ class Losses:
 
     def report(self, unaccounted: int) -> None:
         """Call before `spider_closed`, at which Scrapy stops counting errors for its monitors."""
+        self._tally.close()
         if unaccounted:
             self._decisions.say(
                 logging.ERROR,

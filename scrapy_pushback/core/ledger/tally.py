@@ -1,25 +1,41 @@
-"""Count each scope's downloads, losses and waiting. Every figure that users see is read here."""
+"""Count each scope's downloads, losses and waiting. Every figure that users see is read here.
+
+A bad page fails through its own fault, so its refusals say nothing of the site's limits. That is
+seldom known at its first failure, and a page that was thought bad may still be served. So each
+refusal is counted as it comes, and is counted in `bad_pages` too once its page has ended badly.
+"""
 
 from __future__ import annotations
 
 import heapq
-from collections import Counter, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from scrapy_pushback.core import clock
 from scrapy_pushback.core.gate.download import Download
+from scrapy_pushback.core.request.redirects import first_url
 from scrapy_pushback.core.request.state import is_our_own
+from scrapy_pushback.pacing.records import AtFault
 from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
 
 TOP_SCOPES = 10
 """The counts of this many scopes, the busiest, are kept even once their paces are forgotten."""
+# Beyond this many refused pages that have yet to end, the oldest is taken to have ended.
+_MAX_OPEN_PAGES = 50_000
 
 
 @dataclass(slots=True)
 class Counts:
     pages: int = 0
     refused: int = 0
+    """This counts every block and "slow down", those of bad pages too."""
     other: int = 0
     """This counts redirects, errors, requests with no answer, and the package's own requests."""
+    bad_pages: int = 0
+    """How many refusals have turned out to be those of bad pages."""
+    bad_page_times: list[float] = field(default_factory=list)
+    """When each of those came. The totals, which last for the whole crawl, leave this empty."""
     lost: int = 0
     waited: dict[str, float] = field(default_factory=dict)
     """The seconds in which the scope had a request waiting, by what it waited for."""
@@ -39,6 +55,13 @@ class Counts:
         return max(self.waited, key=self.waited.__getitem__, default=None)
 
 
+class _Refusal(NamedTuple):
+    time: float
+    scopes: tuple[str, ...]
+    cause: str
+    is_the_pages_fault: bool
+
+
 class Tally:
     def __init__(self) -> None:
         self.totals: defaultdict[str, Counts] = defaultdict(Counts)
@@ -49,20 +72,28 @@ class Tally:
         """How many scopes have been dropped from `totals`, to bound the crawl's memory."""
         self._tables = [self.totals]
         self._idle_weights: dict[str, float] = {}
+        self._open_pages: OrderedDict[tuple[str, int], list[_Refusal]] = OrderedDict()
+        """The refusals of each page that is neither served nor lost yet, by its URL and body."""
 
     def follow(self) -> dict[str, Counts]:
         """Return a table that gets all further counts too. Its reader empties it as it reads."""
         self._tables.append(defaultdict(Counts))
         return self._tables[-1]
 
-    def count_download(self, download: Download) -> None:
+    def count_download(self, download: Download, fault: AtFault | None) -> None:
         """Count a settled download. One that is settled again has its first count taken back."""
         assert download.answer
         if download.overruled:
             self._add(download, download.overruled, -1)
         self._add(download, download.answer, 1)
+        if download.answer.verdict in REFUSALS and not is_our_own(download.request):
+            self._note_refusal(download, download.answer, fault)
+        elif self._open_pages and download.answer.verdict is Verdict.HEALTHY:
+            self._open_pages.pop(_page_of(download), None)
 
-    def count_loss(self, scope: str, cause: str) -> None:
+    def count_loss(self, scope: str, cause: str, url: str) -> None:
+        # A URL does not tell requests with bodies apart, so those stay open until the close.
+        self._count_if_bad(self._open_pages.pop((url, hash(b"")), []))
         self.losses[cause] += 1
         for table in self._tables:
             table[scope].lost += 1
@@ -71,6 +102,11 @@ class Tally:
         for table in self._tables:
             waited = table[scope].waited
             waited[bound] = waited.get(bound, 0.0) + seconds
+
+    def close(self) -> None:
+        """End the pages that were refused and have not been served since."""
+        while self._open_pages:
+            self._count_if_bad(self._open_pages.popitem()[1])
 
     def busiest(self) -> list[str]:
         return heapq.nlargest(TOP_SCOPES, self.totals, key=lambda name: self.totals[name].weight)
@@ -100,3 +136,26 @@ class Tally:
                     table[name].refused += amount
                 else:
                     table[name].other += amount
+
+    def _note_refusal(self, download: Download, answer: Answer, fault: AtFault | None) -> None:
+        scopes = (download.route.scope, *download.route.extras)
+        is_bad_page = fault is AtFault.PAGE or download.is_bad_page
+        refusal = _Refusal(clock.now(), scopes, answer.cause, is_bad_page)
+        self._open_pages.setdefault(_page_of(download), []).append(refusal)
+        if len(self._open_pages) > _MAX_OPEN_PAGES:
+            self._count_if_bad(self._open_pages.popitem(last=False)[1])
+
+    def _count_if_bad(self, refusals: list[_Refusal]) -> None:
+        """A forbidden page may have met the limiter too, and that 429 stays a refusal."""
+        own_causes = {refusal.cause for refusal in refusals if refusal.is_the_pages_fault}
+        for refusal in refusals:
+            for name in refusal.scopes if refusal.cause in own_causes else ():
+                if name in self.totals:  # Otherwise the refusal's own count has been dropped.
+                    self.totals[name].bad_pages += 1
+                for table in self._tables[1:]:
+                    table[name].bad_pages += 1
+                    table[name].bad_page_times.append(refusal.time)
+
+
+def _page_of(download: Download) -> tuple[str, int]:
+    return first_url(download.request), hash(download.request.body)

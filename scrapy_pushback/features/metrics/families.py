@@ -10,9 +10,10 @@ from prometheus_client import Metric
 from scrapy_pushback.core.public.status import Pace
 
 _COUNTERS = {
-    "downloads": "Tracker that ended, retries and redirects included.",
-    "pages": "Tracker with a healthy answer.",
-    "refusals": "Tracker that were blocked or told to slow down.",
+    "downloads": "Downloads that ended, retries and redirects included.",
+    "pages": "Downloads with a healthy answer.",
+    "refusals": "Downloads that were blocked or told to slow down.",
+    "bad_page_refusals": "Refusals that turned out to be the fault of their page.",
     "lost": "Requests that failed for good.",
     "decisions": "Decisions, by action and cause.",
 }
@@ -46,7 +47,7 @@ class Families:
             self._add("decisions", count, action=action, cause=cause)
 
     def add_counts(self, scope: str, kind: str, values: Mapping[str, int]) -> None:
-        for name in ("downloads", "pages", "refusals", "lost"):
+        for name in ("downloads", "pages", "refusals", "bad_page_refusals", "lost"):
             self._add(name, values[name], scope=scope, kind=kind)
 
     def add_pace(

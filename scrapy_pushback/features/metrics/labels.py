@@ -31,11 +31,16 @@ class Labels:
             self.labelled.setdefault(scope, Counter())
 
     def add(self, scope: str, counts: Counts) -> None:
-        if not (counts.downloads or counts.refused or counts.lost):
+        if not (counts.downloads or counts.refused or counts.bad_pages or counts.lost):
             return  # It has only waited.
         self.offer(scope, pushes_back=counts.refused > 0)
         values = self.labelled[scope] if scope in self.labelled else self._others[kind_of(scope)]
-        values.update(downloads=counts.downloads, refusals=counts.refused, lost=counts.lost)
+        values.update(
+            downloads=counts.downloads,
+            refusals=counts.refused,
+            bad_page_refusals=counts.bad_pages,
+            lost=counts.lost,
+        )
         # A page can be recounted as a refusal, but Prometheus takes any fall for a restart.
         values["true_pages"] += counts.pages
         values["pages"] = max(values["pages"], values["true_pages"])

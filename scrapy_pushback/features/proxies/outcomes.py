@@ -121,6 +121,7 @@ class Outcomes:
         state = ProxyState(download.request)
         state.blocked_on = [*page.blocked_on, proxy.number]
         state.blocked_at, state.is_forbidden = now, finding.page_is_forbidden
+        download.is_bad_page = finding.fault is AtFault.PAGE
         binding.drops_cookies = session.is_ours and finding.fault is not AtFault.PAGE
         if finding.cooldown:
             self._announce_blocked(download, binding, proxy, finding.cooldown)

@@ -36,7 +36,7 @@ class Health:
     pages: int = 0
     served_at: float = -math.inf
     silences: int = 0
-    """Tracker in a row that got no answer."""
+    """Downloads in a row that got no answer."""
     blocked_page: str | None = None
     """The URL that it was last blocked on, unless it has served a page since."""
 

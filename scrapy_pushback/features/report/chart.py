@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from html import escape
 
 from scrapy_pushback.features.report.history import History
-from scrapy_pushback.features.report.timeline import Timeline
+from scrapy_pushback.features.report.runs import Timeline
 from scrapy_pushback.features.report.words import duration, pace_words
 
 _MAX_BINS = 120

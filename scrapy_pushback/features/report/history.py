@@ -1,32 +1,27 @@
-"""A decision log, loaded into a temporary database so that any size takes little memory."""
+"""Decision logs, loaded into a temporary database so that any size takes little memory."""
 
 from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from scrapy_pushback.core.scopes.names import kind_of
+from scrapy_pushback.features.report.loader import Loader
+from scrapy_pushback.features.report.log_file import BadLog
+from scrapy_pushback.features.report.runs import Crawl, crawls_by_spider
 from scrapy_pushback.features.report.table import HostRow
-from scrapy_pushback.features.report.words import printable
 
-_LARGEST = 1e12
-_LATEST = 3e10
-# A drop with one of these causes is no loss. The database gives it the action "skipped".
-_SKIPPED_CAUSES = {"robots_forbidden", "closing", "not_recorded"}
-_SCHEMA = """
-    CREATE TABLE paces (host, time, span, pages, refused, other, gap, floor, ceiling);
-    CREATE TABLE waits (host, bound, seconds, setting, PRIMARY KEY (host, bound)) WITHOUT ROWID;
-    CREATE TABLE decisions (host, time, action, cause, reason, url, seconds, run);
-"""
-_ADD_WAIT = """
-    INSERT INTO waits VALUES (?, ?, ?, ?) ON CONFLICT (host, bound)
-    DO UPDATE SET seconds = seconds + excluded.seconds, setting = excluded.setting
-"""
 # When a query has a single max(), SQLite takes its bare columns from the row with that maximum.
-# That gives each host its last gap and its longest wait.
+# That gives each host its last gap, its last settings and its longest wait.
 _SUM_UP = """
+    DELETE FROM paces WHERE run NOT IN (SELECT run FROM shown);
+    DELETE FROM decisions
+    WHERE run NOT IN (SELECT run FROM shown WHERE has_open_losses OR action != 'lost');
+    CREATE TABLE waits AS
+    SELECT host, bound, sum(seconds) AS seconds, setting, max(number)
+    FROM run_waits JOIN shown USING (run) GROUP BY host, bound;
+    CREATE INDEX waits_by_host ON waits (host);
     CREATE INDEX paces_by_host ON paces (host, time);
     CREATE INDEX decisions_by_host ON decisions (host, action);
     CREATE TABLE stops AS
@@ -56,19 +51,6 @@ _SUM_UP = """
 """
 
 
-@dataclass(slots=True)
-class Run:
-    began: float
-    ended: float
-    spider: str = ""
-    reason: str | None = None
-    """This is Scrapy's close reason, or None if the run is still going or was killed."""
-    logs_lost: bool = False
-    """Release 0.1 logged no `lost` decisions, so its drops stand in for them."""
-    has_job: bool = False
-    retries_lost: bool = False
-
-
 class PaceSample(NamedTuple):
     time: float
     span: float
@@ -91,14 +73,30 @@ class Event(NamedTuple):
 
 
 class History:
-    """Answers queries on a log. Its strings are printable, and its numbers finite and unsigned."""
+    """Knows the totals of every run, and answers queries on the details of one crawl.
 
-    def __init__(self, records: Iterable[dict[str, Any] | None]) -> None:
+    That is the latest crawl, or the one with run `number`. Logs of several spiders have no
+    details. All strings are printable, and all numbers finite and unsigned.
+    """
+
+    def __init__(
+        self,
+        records: Iterable[dict[str, Any] | None],
+        spider: str | None = None,
+        number: int | None = None,
+    ) -> None:
         self._db = sqlite3.connect("")  # An empty name makes a temporary file.
-        self.runs: list[Run] = []
-        self.skipped = 0
         try:
-            self._load(records)
+            loader = Loader(self._db)
+            loader.load(records)
+            self._loaded = loader.runs
+            self.skipped, self.names_a_scope = loader.skipped, loader.names_a_scope
+            runs = (run for run in self._loaded if spider in {None, run.spider})
+            self.spiders = crawls_by_spider(runs)
+            crawl = self._choose_crawl(spider, number)
+            self.runs = crawl.runs if crawl else []
+            """The runs that the details are about."""
+            self._sum_up(crawl)
         except BaseException:
             self.close()
             raise
@@ -133,7 +131,7 @@ class History:
 
     def samples(self, host: str) -> Iterator[PaceSample]:
         for row in self._db.execute("SELECT * FROM paces WHERE host = ? ORDER BY time", (host,)):
-            yield PaceSample(*row[1:])
+            yield PaceSample(*row[1:-1])
 
     def events(self, host: str, action: str) -> Iterator[Event]:
         query = "SELECT * FROM decisions WHERE host = ? AND action = ? ORDER BY rowid"
@@ -155,80 +153,32 @@ class History:
         """
         return (Event(*row[:-1]) for row in self._db.execute(query, (action, action)))
 
-    def _load(self, records: Iterable[dict[str, Any] | None]) -> None:
-        self._db.executescript(_SCHEMA)
-        for record in records:
-            try:
-                self._add(record or {})
-            except (KeyError, TypeError, ValueError, AttributeError):
-                self.skipped += 1
-        self._settle_losses()
+    def _choose_crawl(self, spider: str | None, number: int | None) -> Crawl | None:
+        if not self._loaded:
+            raise BadLog("There is no line that this release can read.")
+        if not self.spiders:
+            raise BadLog(f"There is no run of a spider named {spider!r}.")
+        if len(self.spiders) > 1:
+            if number is not None:
+                raise BadLog("There are runs of several spiders, so --run needs --spider NAME.")
+            return None
+        (crawls,) = self.spiders.values()
+        if number is None:
+            return crawls[-1]
+        for crawl in crawls:
+            if any(run.number == number for run in crawl.runs):
+                return crawl
+        raise BadLog(f"There is no run {number}. The last is run {crawls[-1].runs[-1].number}.")
+
+    def _sum_up(self, crawl: Crawl | None) -> None:
+        shown, with_losses = set(self.runs), set(crawl.runs_with_open_losses if crawl else ())
+        self._db.execute("CREATE TABLE shown (run PRIMARY KEY, number, has_open_losses)")
+        self._db.executemany(
+            "INSERT INTO shown VALUES (?, ?, ?)",
+            (
+                (index, run.number, run in with_losses)
+                for index, run in enumerate(self._loaded)
+                if run in shown
+            ),
+        )
         self._db.executescript(_SUM_UP)
-
-    def _settle_losses(self) -> None:
-        """Leave one `lost` decision for each request that is still lost at the end of the log."""
-        self._db.execute("CREATE INDEX decisions_by_run ON decisions (run, action)")
-        retried: set[str] = set()
-        for number, run in reversed(list(enumerate(self.runs))):
-            if not run.logs_lost:
-                query = "UPDATE decisions SET action = 'lost' WHERE run = ? AND action = 'drop'"
-                self._db.execute(query, (number,))
-            elif run.has_job and run.spider in retried:
-                # A later run sent these again, and logged those that it lost again.
-                self._db.execute(
-                    "DELETE FROM decisions WHERE run = ? AND action = 'lost'", (number,)
-                )
-            if run.retries_lost:
-                retried.add(run.spider)
-
-    def _add(self, record: dict[str, Any]) -> None:
-        kind, time = record["type"], _number(record["time"], _LATEST)
-        began = time
-        if kind == "pace":
-            began = max(time - self._add_pace(record, time), 0)
-        elif kind == "decision":
-            self._add_decision(record, time)
-        elif kind not in {"start", "end"}:
-            raise ValueError(kind)
-        if kind == "start" or not self.runs:
-            flags = (record.get(key) is True for key in ("logs_lost", "job", "retry_lost"))
-            self.runs.append(Run(began, time, _text(record.get("spider")), None, *flags))
-        run = self.runs[-1]
-        # A log that was rotated during a run lacks that run's start.
-        run.logs_lost |= record.get("action") == "lost"
-        run.began, run.ended = min(run.began, began), max(run.ended, time)
-        if kind == "end":
-            run.reason = _text(record.get("reason"))
-
-    def _add_pace(self, record: dict[str, Any], time: float) -> float:
-        host, span = _text(record["host"]), _number(record["span"])
-        counts = [int(_number(record.get(key), 1e9)) for key in ("pages", "refused", "other")]
-        pace = [_number(record.get(key)) for key in ("gap", "floor", "limit")]
-        settings = record.get("settings") or {}
-        waits = [
-            (host, _text(bound), _number(seconds), _text(settings.get(bound)) or None)
-            for bound, seconds in (record.get("waited") or {}).items()
-        ]
-        row = (host, time, span, *counts, *pace)
-        self._db.execute("INSERT INTO paces VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-        self._db.executemany(_ADD_WAIT, waits)
-        return span
-
-    def _add_decision(self, record: dict[str, Any], time: float) -> None:
-        host, action = _text(record["host"]), _text(record["action"])
-        cause, reason, url = (_text(record.get(key)) for key in ("cause", "reason", "url"))
-        if action == "drop" and cause in _SKIPPED_CAUSES:
-            action = "skipped"
-        seconds, run = _number(record.get("seconds")), max(len(self.runs) - 1, 0)
-        row = (host, time, action, cause, reason, url, seconds, run)
-        self._db.execute("INSERT INTO decisions VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
-
-
-def _text(value: Any) -> str:
-    return "" if value is None else printable(value)
-
-
-def _number(value: Any, largest: float = _LARGEST) -> float:
-    if value is not None and not 0 <= value <= largest:
-        raise ValueError(value)
-    return round(float(value or 0), 6)

@@ -26,6 +26,9 @@ _LONGEST_LINE = 4 * 1024 * 1024
 # A log may begin with a torn line. A file that begins with this many bad lines is not a log.
 _FOREIGN_LINES = 20
 
+NEXT_FILE: dict[str, Any] = {}
+"""Among the records of several logs, this object stands before each file's."""
+
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -86,8 +89,12 @@ def read_log(path: Path) -> Iterator[dict[str, Any] | None]:
                 f"{path} is in format {record[_VERSION_KEY]}, and this release reads up to "
                 f"{VERSION}. Upgrade scrapy-pushback."
             )
-        has_records |= record is not None
-        yield record
+        if record and not has_records:
+            # The lines before it are passed on only now that the file is known to be a log.
+            has_records = True
+            yield from [None] * (number - 1)
+        if has_records:
+            yield record
     if not has_records:
         raise BadLog(
             f"{path} is {'not a decision log' if number else 'empty'}. "

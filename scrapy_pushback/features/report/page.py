@@ -1,4 +1,4 @@
-"""A decision log as one HTML page that runs no script and loads nothing.
+"""Decision logs as one HTML page that runs no script and loads nothing.
 
 The page is yielded in pieces, since it may list a million URLs. Everything that comes
 from the log is escaped, and no URL becomes a link.
@@ -11,9 +11,16 @@ from html import escape
 from importlib.resources import files
 from itertools import islice
 
+from scrapy_pushback.features.report import comparison
 from scrapy_pushback.features.report.chart import Chart
 from scrapy_pushback.features.report.history import Event, History
-from scrapy_pushback.features.report.summary import describe_runs, how_to_retry, spider_names
+from scrapy_pushback.features.report.runs import Timeline
+from scrapy_pushback.features.report.summary import (
+    describe_runs,
+    describe_skipped,
+    how_to_retry,
+    spider_name,
+)
 from scrapy_pushback.features.report.table import (
     HEADINGS,
     TOP_HOSTS,
@@ -21,17 +28,18 @@ from scrapy_pushback.features.report.table import (
     bottlenecks,
     stop_lines,
 )
-from scrapy_pushback.features.report.timeline import Timeline
 from scrapy_pushback.features.report.words import bound_words, cause_words, counted, duration
 
 MAX_CHARTS = 100
 # A browser lays out nothing of a closed <details>, so a long list is split among several.
 _ROWS_PER_FOLD = 1000
 _ROWS_UNFOLDED = 20
+_RUNS_PER_SPIDER = 10
 
 
 def page(history: History) -> Iterator[str]:
-    title = escape(spider_names(history))
+    spiders = len(history.spiders)
+    title = escape(counted(spiders, "spider") if spiders > 1 else spider_name(history))
     style = (
         files("scrapy_pushback.features.report").joinpath("page.css").read_text(encoding="utf-8")
     )
@@ -41,15 +49,90 @@ def page(history: History) -> Iterator[str]:
         '<meta http-equiv="Content-Security-Policy" '
         "content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>{title}: crawl report</title><style>{style}</style></head><body>\n"
-        f'<h1>{title}</h1><p class="note">{escape(describe_runs(history))}</p>\n'
+        f"<h1>{title}</h1>"
     )
+    if spiders > 1:
+        yield from _ranking(history)
+    else:
+        yield from _runs(history)
+        yield from _details(history)
+    yield "</body></html>\n"
+
+
+def _ranking(history: History) -> Iterator[str]:
+    rows = comparison.ranking(history.spiders)
+    runs = [comparison.side_by_side(history.spiders[row.last.spider]) for row in rows]
+    yield f'<p class="finding">{comparison.describe_ranking(rows)}{describe_skipped(history)}</p>'
+    yield (
+        f'<p class="note">{comparison.RANKING} For a spider\'s hosts, charts and lost URLs, '
+        "add <code>--spider NAME</code>.</p>"
+    )
+    yield from _note_on_observing(row for each in runs for row in each)
+    yield _open_comparison(comparison.SPIDER_HEADINGS)
+    for index, row in enumerate(rows):
+        yield _compared(row, row.spider_cells(), f"#spider-{index}" if runs[index][1:] else None)
+    yield "</table>"
+    if any(each[1:] for each in runs):
+        yield "<h2>Spiders with several runs</h2>"
+    for index, each in enumerate(runs):
+        if each[1:]:
+            name = escape(each[0].last.spider or comparison.UNNAMED)
+            yield f'<section id="spider-{index}"><h3>{name}</h3>'
+            if earlier := len(each[:-_RUNS_PER_SPIDER]):
+                yield f'<p class="note">{counted(earlier, "earlier run")} left out.</p>'
+            yield from _run_table(each[-_RUNS_PER_SPIDER:])
+            yield "</section>\n"
+
+
+def _runs(history: History) -> Iterator[str]:
+    (crawls,) = history.spiders.values()
+    rows = comparison.side_by_side(crawls)
+    yield from _note_on_observing(rows)
+    if len(rows) == 1:
+        return
+    if earlier := rows[:-_ROWS_UNFOLDED]:
+        yield f"<details><summary>{counted(len(earlier), 'earlier run')}</summary>"
+        yield from _run_table(earlier)
+        yield "</details>"
+    yield from _run_table(rows[-_ROWS_UNFOLDED:])
+    if len(crawls) > 1:
+        yield '<p class="note">For the details of another run, add <code>--run N</code>.</p>'
+    yield f"<h2>{comparison.describe_details(history.runs)}</h2>"
+
+
+def _note_on_observing(rows: Iterable[comparison.Totals]) -> Iterator[str]:
+    if any(row.last.is_observed for row in rows):
+        yield f'<p class="note">{comparison.OBSERVED}</p>'
+
+
+def _run_table(rows: Iterable[comparison.Totals]) -> Iterator[str]:
+    yield _open_comparison(comparison.RUN_HEADINGS)
+    yield from (_compared(row, row.run_cells()) for row in rows)
+    yield "</table>"
+
+
+def _open_comparison(headings: Iterable[str]) -> str:
+    return f'<table class="compared"><thead><tr><th>{"<th>".join(headings)}<tbody>'
+
+
+def _compared(row: comparison.Totals, cells: Iterable[str], link: str | None = None) -> str:
+    name, mode, pages, time, refused, lost, bound, last = map(escape, cells)
+    name = f'<a href="{link}">{name}</a>' if link else name
+    lost = f'<b class="lost">{lost}</b>' if row.lost else lost
+    mode = f'<span class="{mode}">{mode}</span>'
+    # A narrow window puts the last two cells under the figures, where a dash would mean nothing.
+    words = ('<td class="none">-' if cell == "-" else f"<td>{cell}" for cell in (bound, last))
+    return f"<tr><td>{'<td>'.join([name, mode, pages, time, refused, lost])}{''.join(words)}\n"
+
+
+def _details(history: History) -> Iterator[str]:
+    yield f'<p class="note">{escape(describe_runs(history))}</p>\n'
     yield from _losses(history)
     yield from _totals(history)
     yield from _waiting(history)
     yield from _hosts(history)
     yield from _requests(history, "lost", "Lost requests")
     yield from _requests(history, "skipped", "Not fetched, and not lost")
-    yield "</body></html>\n"
 
 
 def _losses(history: History) -> Iterator[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import zlib
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -43,12 +44,15 @@ class Recorder:
 
     def start(self, spider: Spider) -> None:
         self._began = self._sampled = clock.now()
+        job = spider.settings.get("JOBDIR")
         self._log.add(
             "start",
             self._began,
             spider=spider.name,
             logs_lost=True,
-            job=bool(spider.settings.get("JOBDIR")),
+            job=bool(job),
+            # A hash tells one job from another, and keeps the machine's paths out of the log.
+            job_id=f"{zlib.crc32(os.fsencode(os.path.abspath(job))):08x}" if job else None,
             retry_lost=read_flag(spider.settings, "PUSHBACK_RETRY_LOST"),
         )
         self._log.flush()
@@ -81,7 +85,8 @@ class Recorder:
 
     def _sample(self, now: float) -> None:
         for host, counts in self._recent.items():
-            if counts.downloads or counts.refused or counts.waited:  # Losses are decisions.
+            # A loss is written as a decision, and needs no sample.
+            if counts.downloads or counts.refused or counts.bad_pages or counts.waited:
                 self._add_pace(host, counts, now)
         self._recent.clear()
         self._sampled = now
@@ -102,6 +107,7 @@ class Recorder:
             pages=max(counts.pages, 0),
             refused=counts.refused,
             other=max(counts.other, 0),
+            bad_pages=[round(time, 3) for time in counts.bad_page_times],
             gap=_rounded(self._sampler.gap_of(host)),
             floor=_rounded(floor),
             limit=limit and _rounded(limit),

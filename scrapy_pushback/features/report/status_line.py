@@ -80,7 +80,7 @@ class Status:
         return HostRow(
             name,
             counts.pages,
-            counts.refused,
+            max(counts.refused - counts.bad_pages, 0),
             counts.lost,
             self._sampler.gap_of(name),
             counts.bound,

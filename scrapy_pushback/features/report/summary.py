@@ -1,24 +1,57 @@
-"""A decision log in a screenful of text."""
+"""Decision logs in a screenful of text."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from datetime import datetime, timezone
 from itertools import islice
 
+from scrapy_pushback.features.report import comparison
 from scrapy_pushback.features.report.history import History
-from scrapy_pushback.features.report.table import TOP_HOSTS, host_table, loss_lines, stop_lines
-from scrapy_pushback.features.report.timeline import Timeline
+from scrapy_pushback.features.report.runs import Timeline
+from scrapy_pushback.features.report.table import (
+    TOP_HOSTS,
+    aligned,
+    host_table,
+    loss_lines,
+    stop_lines,
+)
 from scrapy_pushback.features.report.words import bound_words, cause_words, counted, duration
 
 _URLS_SHOWN = 5
+_ROWS_SHOWN = 20
 
 
 def summary(history: History) -> Iterator[str]:
+    if len(history.spiders) > 1:
+        yield from _ranking(history)
+        return
+    (crawls,) = history.spiders.values()
+    if len(rows := comparison.side_by_side(crawls)) > 1:
+        if earlier := len(rows[:-_ROWS_SHOWN]):
+            yield f"{counted(earlier, 'earlier run')} left out; -o report.html lists all."
+        cells = [row.run_cells() for row in rows[-_ROWS_SHOWN:]]
+        yield from aligned([comparison.RUN_HEADINGS, *cells], comparison.FIGURES)
+        others = " (--run N shows another)" if len(crawls) > 1 else ""
+        yield f"\n{comparison.describe_details(history.runs)}{others}:"
+    yield from _details(history)
+
+
+def _ranking(history: History) -> Iterator[str]:
+    rows = comparison.ranking(history.spiders)
+    yield f"{comparison.describe_ranking(rows)}{describe_skipped(history)}"
+    yield f"{comparison.RANKING}\n"
+    cells = [row.spider_cells() for row in rows[:_ROWS_SHOWN]]
+    yield from aligned([comparison.SPIDER_HEADINGS, *cells], comparison.FIGURES)
+    if more := len(rows) - len(cells):
+        yield f"and {counted(more, 'more spider')}; -o report.html lists all"
+    yield "\nFor a spider's runs, hosts and lost URLs, add --spider NAME."
+
+
+def _details(history: History) -> Iterator[str]:
     if history.lost or history.stopped:
         yield from _losses(history)
         yield ""
-    yield f"{spider_names(history)}: {describe_runs(history)}"
+    yield f"{spider_name(history)}: {describe_runs(history)}"
     yield (
         f"{counted(history.pages, 'page')} from {counted(history.host_count, 'host')}, "
         f"{history.refused:,} refused, {history.lost:,} lost."
@@ -51,29 +84,28 @@ def _losses(history: History) -> Iterator[str]:
 
 def how_to_retry(history: History) -> str | None:
     run = history.runs[-1]
-    if not run.logs_lost:
+    if run.is_observed or not run.logs_lost:
         return None
     if run.has_job:
         return "To fetch them again, run the job with -s PUSHBACK_RETRY_LOST=1."
     return "With JOBDIR set, a crawl keeps what it loses, and -s PUSHBACK_RETRY_LOST=1 fetches it."
 
 
-def spider_names(history: History) -> str:
-    names = dict.fromkeys(run.spider for run in history.runs if run.spider)
-    return ", ".join(islice(names, 5)) or "A crawl"
+def spider_name(history: History) -> str:
+    return history.runs[0].spider or "A crawl"
 
 
 def describe_runs(history: History) -> str:
     runs = history.runs
-    sentences = []
-    if runs:
-        began = datetime.fromtimestamp(min(run.began for run in runs), timezone.utc)
-        length, reason = duration(Timeline(runs).length), runs[-1].reason
-        sentences += [
-            f"{counted(len(runs), 'run')} of {length}{' in all' if len(runs) > 1 else ''}, "
-            f"from {began:%Y-%m-%d %H:%M} UTC.",
-            "Still running, or killed." if reason is None else f"Closed: {reason}.",
-        ]
-    if history.skipped:
-        sentences.append(f"Skipped {counted(history.skipped, 'torn or unknown line')}.")
-    return " ".join(sentences)
+    length, reason = duration(Timeline(runs).length), runs[-1].reason
+    return (
+        f"{counted(len(runs), 'observed run' if runs[0].is_observed else 'run')} of {length}"
+        f"{' in all' if len(runs) > 1 else ''}, from {comparison.utc(runs[0].began)} UTC. "
+        f"{'Still running, or killed.' if reason is None else f'Closed: {reason}.'}"
+        f"{describe_skipped(history)}"
+    )
+
+
+def describe_skipped(history: History) -> str:
+    lines = history.skipped
+    return f" Skipped {counted(lines, 'torn or unknown line')}." if lines else ""

@@ -52,15 +52,22 @@ def stop_lines(stopped: int, reasons: Iterable[tuple[str, str]]) -> list[str]:
 
 
 def host_table(rows: Sequence[HostRow], hosts: int) -> list[str]:
-    cells = [HEADINGS, *(row.cells() for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = [
-        "  ".join([host.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), bound])
-        for host, *figures, bound in cells
-    ]
+    lines = aligned([HEADINGS, *(row.cells() for row in rows)], figures=range(1, 5))
     if hosts > len(rows):
         lines.append(f"and {counted(hosts - len(rows), 'more host')}")
     return lines + bottlenecks(rows)
+
+
+def aligned(rows: Sequence[Sequence[str]], figures: range) -> list[str]:
+    """Return a table as text, with the columns of `figures` aligned to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(widths[column]) if column in figures else cell.ljust(widths[column])
+            for column, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    ]
 
 
 def bottlenecks(rows: Iterable[HostRow]) -> list[str]:

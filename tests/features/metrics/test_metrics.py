@@ -81,6 +81,15 @@ async def test_the_figures_agree_with_what_the_sites_saw(web):
     assert {sample.name for sample in scrape.samples} == documented
 
 
+async def test_the_refusals_of_a_bad_page_are_counted_apart(web):
+    site = web.serve(lambda hit: 403 if hit.path == "/3" else None)
+    scrape = await scrape_after(
+        30, site.urls(100), DOWNLOAD_DELAY=1, RETRY_PRIORITY_ADJUST=1, AUTOTHROTTLE_MAX_DELAY=2
+    )
+    refusals = sum(hit.path == "/3" for hit in site.hits)
+    assert scrape("refusals_total") == scrape("bad_page_refusals_total") == refusals > 1
+
+
 async def test_labels_hold_no_secret_and_stay_text(web):
     site, odd = web.serve(host="api.example"), 'a"} 1\nup{b="\\'
     metas = [{"pushback_account": "hunter2"}] * 20
@@ -153,12 +162,13 @@ def test_each_alert_fires_when_it_should(tmp_path):
         return {"series": f'pushback_{name}{{spider="{spider}"{scope}}}', "values": values}
 
     rising, flat = "0+60x40", "0x40"
-    names = ("downloads_total", "pages_total", "refusals_total", "lost_total", "queued")
+    counters = ("downloads", "pages", "refusals", "bad_page_refusals", "lost")
+    names = (*(f"{name}_total" for name in counters), "queued")
     crawls = {
-        "well": (rising, rising, "0+1x40", flat, "9x40"),
-        "CrawlLostRequests": (rising, rising, flat, "3x40", "9x40"),
-        "CrawlIsRefused": (rising, "0+40x40", "0+20x40", flat, "9x40"),
-        "CrawlIsStalled": (flat, flat, flat, flat, "9x40"),
+        "well": (rising, rising, "0+21x40", "0+20x40", flat, "9x40"),
+        "CrawlLostRequests": (rising, rising, flat, flat, "3x40", "9x40"),
+        "CrawlIsRefused": (rising, "0+40x40", "0+20x40", flat, flat, "9x40"),
+        "CrawlIsStalled": (flat, flat, flat, flat, flat, "9x40"),
     }
     firing = {
         "expr": 'count by (alertname, spider) (ALERTS{alertstate="firing"})',

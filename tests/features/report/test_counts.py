@@ -37,9 +37,9 @@ async def test_a_captcha_is_refused_and_only_pages_are_pages(serve, tmp_path, ca
     assert len(spider.responses) == 7
     table = next(line for line in caplog.messages if "Top hosts" in line)
     assert table.splitlines()[:3] == ["Lost 1 request:", "       1  HTTP 403", "Top hosts:"]
-    assert table.splitlines()[4].split()[:4] == [site.host, "7", "4", "1"]
+    assert table.splitlines()[4].split()[:4] == [site.host, "7", "2", "1"]
     with closing(History(read_log(log))) as history:
-        assert next(history.hosts())[:4] == (site.host, 7, 4, 1)
+        assert next(history.hosts())[:4] == (site.host, 7, 2, 1)
         samples = list(history.samples(site.host))
     assert sum(each.pages + each.refused + each.other for each in samples) == len(site.hits)
 
@@ -88,3 +88,72 @@ async def test_a_refusal_that_a_middleware_makes_is_no_page(web, tmp_path, caplo
         site.urls(5), tmp_path, caplog, DOWNLOADER_MIDDLEWARES=middlewares
     ):
         assert any(line.startswith("shop.example 5 1 0 ") for line in lines)
+
+
+def forbids(*pages, status=403):
+    return lambda hit: status if int(hit.path[1:]) in pages else None
+
+
+async def refused_in_both(targets, tmp_path, caplog, **settings):
+    """Return the first row's "refused", in the closing table and in the summary of the log."""
+    reports = await crawl_and_report(targets, tmp_path, caplog, **settings)
+    rows = (next(line for line in lines if line.startswith("shop.example ")) for lines in reports)
+    return [int(row.split()[2]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    "respond",
+    [
+        forbids(0),
+        forbids(59),
+        forbids(*range(3, 60, 7)),
+        forbids(*range(10, 40)),
+        forbids(5, 25, status=502),
+    ],
+    ids=["first", "last", "scattered", "in a row", "gateway"],
+)
+async def test_bad_pages_are_lost_but_not_refused(web, tmp_path, caplog, respond):
+    site = web.serve(respond, host="shop.example")
+    settings = {"DOWNLOAD_DELAY": 0.5, "AUTOTHROTTLE_MAX_DELAY": 60}
+    assert await refused_in_both(site.urls(60), tmp_path, caplog, **settings) == [0, 0]
+
+
+async def test_a_bad_page_with_a_body_is_not_refused_either(web, tmp_path, caplog):
+    site = web.serve(forbids(5), host="shop.example")
+    requests = [Request(url, method="PUT", body="a") for url in site.urls(30)]
+    assert await refused_in_both(requests, tmp_path, caplog, DOWNLOAD_DELAY=0.5) == [0, 0]
+
+
+async def test_a_page_that_seemed_bad_and_was_then_served_was_refused(web, tmp_path, caplog):
+    site = web.serve(
+        lambda hit: 403 if hit.path == "/5" and hit.attempt < 4 else None, host="shop.example"
+    )
+    settings = {"DOWNLOAD_DELAY": 0.2, "RETRY_PRIORITY_ADJUST": 1, "AUTOTHROTTLE_MAX_DELAY": 60}
+    assert await refused_in_both(site.urls(90), tmp_path, caplog, **settings) == [3, 3]
+
+
+async def test_the_limiters_refusal_of_a_bad_page_counts_and_keeps_its_time(web, tmp_path, caplog):
+    def respond(hit):
+        return (429 if hit.attempt == 1 else 403) if hit.path == "/5" else None
+
+    site = web.serve(respond, host="shop.example")
+    settings = {"DOWNLOAD_DELAY": 2, "AUTOTHROTTLE_MAX_DELAY": 60}
+    assert await refused_in_both(site.urls(30), tmp_path, caplog, **settings) == [1, 1]
+    first = next(hit for hit in site.hits if hit.path == "/5")
+    with closing(History(read_log(tmp_path / "log"))) as history:
+        (sample,) = (each for each in history.samples(site.host) if each.refused)
+        assert sample.time - history.runs[0].began == pytest.approx(first.elapsed, abs=1.5)
+
+
+async def test_a_ban_is_refused(web, tmp_path, caplog):
+    site = web.serve(lambda hit: 403 if hit.number > 20 else None, host="shop.example")
+    refused = await refused_in_both(site.urls(40), tmp_path, caplog, PUSHBACK_GIVE_UP_AFTER=20)
+    assert refused == [len(site.hits) - 20] * 2
+
+
+@pytest.mark.parametrize("pages", [[5], range(3, 60, 7), range(10, 30)], ids=str)
+async def test_a_page_that_is_forbidden_on_every_proxy_is_bad(web, tmp_path, caplog, pages):
+    site = web.serve(forbids(*pages), host="shop.example")
+    pool = [web.proxy(host=f"proxy{number}.example").url("") for number in range(3)]
+    settings = {"DOWNLOAD_DELAY": 0.5, "AUTOTHROTTLE_MAX_DELAY": 60, "PUSHBACK_PROXIES": pool}
+    assert await refused_in_both(site.urls(60), tmp_path, caplog, **settings) == [0, 0]

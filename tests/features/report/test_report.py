@@ -14,17 +14,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from scrapy_pushback.features.report.history import History, Run
+from scrapy_pushback.features.report.history import History
 from scrapy_pushback.features.report.log_file import BadLog, read_log
 from scrapy_pushback.features.report.page import MAX_CHARTS, page
+from scrapy_pushback.features.report.runs import Run, Timeline
 from scrapy_pushback.features.report.summary import summary
-from scrapy_pushback.features.report.timeline import Timeline
 from tests.support.programs import require
 
 LOG = Path(__file__).with_name("version-1.jsonl")
 RECORDS = list(read_log(LOG))
 PACE, DROP = RECORDS[1], RECORDS[6]
 SUMMARY = """\
+run, began (UTC)     mode  pages  time  refused     lost  set the pace     closed
+1. 2023-11-14 22:13  on        9   4 s        2  1 (10%)  the fixed delay  shutdown
+2. 2023-11-15 22:13  on       20   4 s        0        0  a learned limit  finished
+
+Runs 1 and 2 together:
 Lost 1 request:
        1  HTTP 403
 The lost URLs:
@@ -129,7 +134,9 @@ def test_other_forms_of_the_same_log(tmp_path, save):
 def test_a_torn_or_unknown_line_is_skipped_and_mentioned(tmp_path, last):
     (tmp_path / "log").write_bytes(b"\n".join([*LOG.read_bytes().splitlines()[:-1], last]))
     ending = "Still running, or killed. Skipped 1 torn or unknown line."
-    expected = SUMMARY.replace("Closed: finished.", ending)
+    expected = SUMMARY.replace("Closed: finished.", ending).replace(
+        "  finished", "  not yet, or killed"
+    )
     assert render(summary, read_log(tmp_path / "log")) == expected
 
 
@@ -207,7 +214,8 @@ def test_text_from_the_log_stays_text():
 def test_no_value_in_any_field_breaks_a_report(place, value):
     number, key = place
     records = [*RECORDS[:number], {**RECORDS[number], key: value}, *RECORDS[number + 1 :]]
-    assert "shop.example" in render(summary, records)
+    # Another name makes a second spider, and so a ranking.
+    assert ("books" if key == "spider" else "shop.example") in render(summary, records)
     assert render(page, records).rstrip().endswith("</html>")
 
 

@@ -218,9 +218,9 @@ def test_forgotten_hosts_take_no_memory_but_the_top_ones_stay():
 
 def test_a_forgotten_host_that_is_crawled_again_keeps_its_counts():
     tally = Tally()
-    tally.count_loss("back", "timeout")
+    tally.count_loss("back", "timeout", "http://back/")
     tally.forget("back")
-    tally.count_loss("back", "timeout")
+    tally.count_loss("back", "timeout", "http://back/")
     for number in range(100):
         tally.count_wait(f"host{number}", "latency", 5)
         tally.forget(f"host{number}")
