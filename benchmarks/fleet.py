@@ -1,4 +1,4 @@
-"""Several workers on one site, through one Redis. docs/fleet.md has the method."""
+"""Several workers on one site, through one Redis. docs/benchmarks.md has the method."""
 
 from __future__ import annotations
 

@@ -517,3 +517,13 @@ async def test_a_refusal_that_a_middleware_builds_anew_is_still_retried(serve):
     site = serve(in_turn(403, 403))
     spider = await crawl([site.url()], DOWNLOADER_MIDDLEWARES={Rebuilding: 543})
     assert spider.urls == [site.url()]
+
+
+async def test_only_the_same_request_again_withdraws_a_loss(serve):
+    class GoingOn(Recorder):
+        def failed(self, failure):
+            yield Request(site.url("/next"))
+
+    site = serve(lambda hit: 500 if hit.path == "/" else None)
+    spider = await crawl([site.url()], GoingOn)
+    assert (spider.urls, spider.stats["pushback/lost"]) == ([site.url("/next")], 1)

@@ -2,9 +2,11 @@ import socket
 import time
 
 import pytest
+from scrapy import Request
 from twisted.internet import error
 
 from tests.support.crawling import crawl
+from tests.support.site import HANG
 
 pytestmark = pytest.mark.virtual
 
@@ -83,3 +85,12 @@ async def test_dead_names_fail_fast(web, dead, seconds):
     spider = await crawl(pages(10) + names)
     assert (len(spider.urls), spider.stats["pushback/lost/dns"]) == (20, dead)
     assert spider.seconds < seconds
+
+
+async def test_a_post_that_timed_out_is_not_sent_again_for_an_outage(web):
+    site = web.serve(lambda hit: HANG if hit.elapsed < 40 else None, host="*.example.com")
+    posts = [Request(url, method="POST") for url in pages(6, each=1)]
+    gets = [url + "/get" for url in pages(6, each=1)]
+    spider = await crawl(posts + gets, DOWNLOAD_TIMEOUT=2, RETRY_TIMES=0)
+    assert spider.decided("hold")[0].cause == "network"
+    assert sum(hit.method == "POST" for hit in site.hits) == 6
