@@ -527,3 +527,8 @@ async def test_only_the_same_request_again_withdraws_a_loss(serve):
     site = serve(lambda hit: 500 if hit.path == "/" else None)
     spider = await crawl([site.url()], GoingOn)
     assert (spider.urls, spider.stats["pushback/lost"]) == ([site.url("/next")], 1)
+
+
+async def test_a_spiders_own_request_for_robots_txt_can_be_lost(serve):
+    spider = await crawl([serve(robots=403).url("/robots.txt")])
+    assert spider.stats["pushback/lost/http_403"] == 1

@@ -45,7 +45,7 @@ def answer_in(request: Request, response: Response, block_codes: frozenset[int])
         answer = judge(response.status, _decoded(response), block_codes, clock.now())
     if response.status in {401, 407} and request.meta.get("proxy"):
         answer = _whose_challenge(request, response, answer)
-    if answer.verdict is Verdict.HEALTHY or not is_robots_file(request):
+    if answer.verdict is Verdict.HEALTHY or not FetchState(request).is_robots:
         return answer
     # A site that challenges every request is up, and no wait would get us its robots.txt.
     if (response.status == 429 or response.status >= 500) and answer.cause != "challenge":
