@@ -10,9 +10,10 @@ from typing import Any, TypeVar, cast
 from scrapy import signals
 from scrapy.resolver import dnscache
 from scrapy.settings import default_settings
-from scrapy.utils.asyncio import is_asyncio_available
+from scrapy.utils.asyncio import call_later, is_asyncio_available
 from scrapy.utils.defer import maybe_deferred_to_future
 from scrapy.utils.reactor import is_reactor_installed
+from twisted.internet.defer import Deferred
 from twisted.internet.threads import deferToThread
 
 T = TypeVar("T")
@@ -29,6 +30,24 @@ async def run_in_thread(function: Callable[[], T]) -> T:
     if is_asyncio_available():
         return await asyncio.to_thread(function)
     return await maybe_deferred_to_future(deferToThread(function))  # type: ignore[no-untyped-call]
+
+
+def thread_bridge() -> Callable[..., object]:
+    """Return a function with which any thread can have a call made on this thread's event loop.
+
+    It raises RuntimeError once that loop has been closed.
+    """
+    if is_asyncio_available():
+        return asyncio.get_event_loop().call_soon_threadsafe
+    from twisted.internet import reactor  # noqa: PLC0415 - Importing it installs one.
+
+    return reactor.callFromThread  # type: ignore[attr-defined,no-any-return]
+
+
+async def sleep(seconds: float) -> None:
+    over: Deferred[None] = Deferred()
+    call_later(seconds, over.callback, None)
+    await maybe_deferred_to_future(over)
 
 
 async def resolve(host: str) -> str:

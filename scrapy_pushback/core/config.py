@@ -36,6 +36,7 @@ DEFAULTS: dict[str, Any] = {
     "PUSHBACK_QUOTA_HEADERS": True,
     "PUSHBACK_REQUIRE_ROBOTS": True,
     "PUSHBACK_STATE": None,
+    "PUSHBACK_SHARE": True,
     "PUSHBACK_MAX_LOST": None,
     "PUSHBACK_RETRY_LOST": False,
     "PUSHBACK_METRICS_PORT": None,

@@ -150,6 +150,10 @@ class Router:
         elif kind == "group":
             self._apply_group(name, value)
         self._scopes.rules[key] = value
+        self.reroute()
+
+    def reroute(self) -> None:
+        """Find every request's scopes anew, since the limits or the rules have changed."""
         self._completed.clear()
         self.revision += 1
         self._scopes.announce_change()

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
 from scrapy.crawler import Crawler
-from scrapy.utils.asyncio import CallLaterResult, call_later, is_asyncio_available
+from scrapy.utils.asyncio import CallLaterResult, call_later
 
-from scrapy_pushback.adapter.runtime import run_in_thread
+from scrapy_pushback.adapter.runtime import run_in_thread, thread_bridge
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.public.decisions import Decisions
 from scrapy_pushback.features.fleet.connection import MEMBER_TTL, Connection
@@ -77,7 +75,7 @@ class Membership:
         return self._connection is not None and now < self._connection.valid_until
 
     def join(self) -> None:
-        call_from_thread = _thread_bridge()
+        call_from_thread = thread_bridge()
 
         def deliver(connection: Connection, message: list[Any]) -> None:
             with suppress(RuntimeError):  # the event loop has been closed
@@ -217,11 +215,3 @@ class Membership:
         new = connection.round_trips - self._counted_trips
         self._counted_trips += new
         self._crawler.stats.inc_value("pushback/fleet/round_trips", new)
-
-
-def _thread_bridge() -> Callable[..., object]:
-    if is_asyncio_available():
-        return asyncio.get_event_loop().call_soon_threadsafe
-    from twisted.internet import reactor  # noqa: PLC0415 - importing it installs one
-
-    return reactor.callFromThread  # type: ignore[attr-defined,no-any-return]
