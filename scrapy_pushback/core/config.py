@@ -7,13 +7,14 @@ import difflib
 import logging
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from scrapy.settings import SETTINGS_PRIORITIES, BaseSettings, default_settings
 
 from scrapy_pushback.pacing.records import Limits
-from scrapy_pushback.protocol.domains import canonical_host
+from scrapy_pushback.protocol.domains import HOSTNAME, canonical_host
 from scrapy_pushback.protocol.masking import slot_name
 
 logger = logging.getLogger("scrapy_pushback.config")
@@ -44,8 +45,8 @@ DEFAULTS: dict[str, Any] = {
 }
 SLOW_DOWN_RETRIES = 10
 
-_FLAGS = {"true": True, "1": True, "false": False, "0": False, "none": False}
-_HOSTNAME = re.compile(r"(?:[\w-]+\.)+[\w-]*")
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+_LIST_MEMBER = re.compile(r"""[^\s,"'\[\](){}]+""")
 _SLOT_KEYS = ("concurrency", "delay", "jitter", "randomize_delay")
 
 
@@ -132,7 +133,8 @@ def read_config(settings: BaseSettings, spider: object = None) -> Config:
 
 def is_chosen(settings: BaseSettings, name: str) -> bool:
     """Whether the user gave a setting its value, as opposed to Scrapy's defaults."""
-    return (settings.getpriority(name) or 0) > SETTINGS_PRIORITIES["default"]
+    is_given = (settings.getpriority(name) or 0) > SETTINGS_PRIORITIES["default"]
+    return is_given and not _is_unset(settings, name)
 
 
 def is_set(settings: BaseSettings, name: str) -> bool:
@@ -144,16 +146,34 @@ def bad_setting(name: str, value: object, wanted: str) -> ValueError:
     return ValueError(f"{name} is {value!r}. Set it to {wanted}.")
 
 
+def bad_dict(name: str, example: str) -> ValueError:
+    """The value is not shown, since its keys may be secrets."""
+    return ValueError(
+        f"{name} can't be read. Set it to a dict, or with -s to JSON, as in {example}."
+    )
+
+
+def read_value(settings: BaseSettings, name: str) -> Any:
+    """Return a setting's value, or its default if it is unset."""
+    if not _is_unset(settings, name):
+        return settings[name]
+    if name in DEFAULTS:
+        return DEFAULTS[name]
+    default = vars(default_settings).get(name, 0)
+    # To Scrapy, a flag of its own that is None is off.
+    return False if isinstance(default, bool) else default
+
+
 def read_flag(settings: BaseSettings, name: str) -> bool:
-    return _flag(name, _value(settings, name))
+    return _flag(name, read_value(settings, name))
 
 
 def read_count(settings: BaseSettings, name: str, least: int = 0) -> int:
-    return _count(name, _value(settings, name), least)
+    return _count(name, read_value(settings, name), least)
 
 
 def read_number(settings: BaseSettings, name: str, *, positive: bool = False) -> float:
-    return _number(name, _value(settings, name), positive=positive)
+    return _number(name, read_value(settings, name), positive=positive)
 
 
 def read_proxy_encoding(settings: BaseSettings) -> str:
@@ -202,33 +222,24 @@ def _read_jitter(settings: BaseSettings) -> float:
     return 0.5 if read_flag(settings, old) else 0.0
 
 
-def scope_of_slot(key: object) -> str:
-    """Return the scope that a key of Scrapy's slots stands for. It may be a host's name."""
-    name = slot_name(key)
-    return canonical_host(name) if _HOSTNAME.fullmatch(name) else name
-
-
 def _read_lying_hosts(settings: BaseSettings) -> frozenset[str] | None:
     name = "PUSHBACK_QUOTA_HEADERS"
-    value = _value(settings, name)
+    value = read_value(settings, name)
     if str(value).lower() in _FLAGS:
         return frozenset() if _flag(name, value) else None
-    hosts = value if isinstance(value, (list, tuple, set, frozenset)) else str(value).split(",")
-    hosts = [str(host).strip() for host in hosts]
-    if not all(_HOSTNAME.fullmatch(host) or host == "localhost" for host in hosts):
+    hosts = list(map(str, list_in(value)))
+    if not all(HOSTNAME.fullmatch(host) or host == "localhost" for host in hosts):
         raise bad_setting(name, value, 'True, False, or a list of hosts such as ["example.com"]')
     return frozenset(map(canonical_host, hosts))
 
 
 def _read_slots(settings: BaseSettings, limits: Limits) -> dict[str, Limits]:
     try:
-        slots = {
-            scope_of_slot(key): dict(slot)
-            for key, slot in settings.getdict("DOWNLOAD_SLOTS").items()
-        }
+        entries = settings.getdict("DOWNLOAD_SLOTS")
+        slots = {slot_name(key): dict(slot) for key, slot in entries.items()}
     except (TypeError, ValueError):
-        wanted = 'a dict such as {"example.com": {"delay": 2, "concurrency": 1}}'
-        raise bad_setting("DOWNLOAD_SLOTS", settings["DOWNLOAD_SLOTS"], wanted) from None
+        example = '{"example.com": {"delay": 2, "concurrency": 1}}'
+        raise bad_dict("DOWNLOAD_SLOTS", example) from None
     return {name: _slot(f"DOWNLOAD_SLOTS[{name!r}]", slots[name], limits) for name in slots}
 
 
@@ -250,12 +261,9 @@ def _slot(name: str, slot: dict[str, Any], limits: Limits) -> Limits:
 
 
 def _read_codes(settings: BaseSettings, name: str, lowest: int) -> frozenset[int]:
-    value = _value(settings, name)
-    items = value
-    if isinstance(value, (str, int)):
-        items = str(value).strip("[]() ").replace(",", " ").split()
+    value = read_value(settings, name)
     try:
-        codes = frozenset(int(item) for item in items)
+        codes = frozenset(map(int, list_in(value)))
     except (TypeError, ValueError):
         codes = frozenset({0})
     if not all(lowest <= code <= 999 for code in codes):
@@ -263,16 +271,20 @@ def _read_codes(settings: BaseSettings, name: str, lowest: int) -> frozenset[int
     return codes
 
 
-def _value(settings: BaseSettings, name: str) -> Any:
-    """None gives a setting its default, even as the word that `-s` makes of it."""
-    default = DEFAULTS.get(name, vars(default_settings).get(name, 0))
-    value = settings.get(name, DEFAULTS.get(name))
-    is_unset = value is None or value == "None"
-    return default if is_unset and not isinstance(default, bool) else value
+def list_in(value: object) -> list[Any]:
+    """Read a list. On the command line it is text, with or without brackets and quotes."""
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [member.strip() if isinstance(member, str) else member for member in value]
+    return _LIST_MEMBER.findall(str(value))
+
+
+def _is_unset(settings: BaseSettings, name: str) -> bool:
+    """`-s` makes a word of None."""
+    return str(settings.get(name)).lower() == "none"
 
 
 def _flag(name: str, value: object) -> bool:
-    word = str(value).lower()
+    word = str(False if value is None else value).lower()
     if word not in _FLAGS:
         raise bad_setting(name, value, "True or False")
     return _FLAGS[word]

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, lru_cache
 from ipaddress import IPv6Address
 from typing import Any
 from urllib.parse import unquote, urlsplit
+
+HOSTNAME = re.compile(r"(?:[\w-]+\.)+[\w-]*")
 
 
 @lru_cache(maxsize=4096)

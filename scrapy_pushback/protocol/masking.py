@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import re
 import zlib
+from functools import lru_cache
 from urllib.parse import unquote
+
+from scrapy_pushback.protocol.domains import HOSTNAME, canonical_host
+from scrapy_pushback.protocol.keys import mask_path, mask_slot
 
 _MASK = "***"
 _USERINFO = re.compile(r"(?<=//)[^/?#]*@")
+_PATH = re.compile(r"^((?:[^/?#]*//)?[^/?#]*)([^?#]*)")
 _PARAMETER = re.compile(r"(?<=[?&;#])([^=&;#?]*)=([^&;#]*)")
 _SECRET_NAME = re.compile(
     r"token|secret|passw|passphrase|passcode|credential|signature|session|sessid|jwt|hmac|bearer"
@@ -32,17 +37,33 @@ _SLOT_LABEL = re.compile(r"[a-z]{1,12}(?:[-_][a-z]{1,12}){0,2}@")
 
 
 def mask_url(url: str) -> str:
-    return _PARAMETER.sub(_mask_parameter, _USERINFO.sub(f"{_MASK}@", url))
+    return _PATH.sub(lambda match: match[1] + mask_path(match[2]), _mask_credentials(url))
 
 
 def slot_name(slot: object) -> str:
-    """Name a `download_slot`, which is often a proxy's URL. Distinct slots stay distinct."""
-    name = str(slot)
+    """Name a `download_slot`, which may be a host, a proxy's URL or a key. Others stay distinct."""
+    return _slot_name(str(slot))
+
+
+@lru_cache(maxsize=4096)
+def _slot_name(slot: str) -> str:
+    name = _without_credentials(slot)
+    return mask_slot(canonical_host(name) if HOSTNAME.fullmatch(name) else name)
+
+
+def _mask_credentials(url: str) -> str:
+    return _PARAMETER.sub(_mask_parameter, _USERINFO.sub(f"{_MASK}@", url))
+
+
+def _without_credentials(name: str) -> str:
+    """Release 0.2 stored slots under this name, so today's is made from it."""
     if "@" not in name and "=" not in name:
         return name
     label = match[0] if (match := _SLOT_LABEL.match(name)) else ""
     rest = name.removeprefix(label)
-    masked = label + (mask_url(rest) if "//" in rest else mask_url(f"//{rest}")[2:])
+    masked = label + (
+        _mask_credentials(rest) if "//" in rest else _mask_credentials(f"//{rest}")[2:]
+    )
     return name if masked == name else f"{masked}#{zlib.crc32(name.encode()):08x}"
 
 

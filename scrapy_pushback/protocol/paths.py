@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from scrapy_pushback.protocol.keys import mask_path
+
 # These begin all of a site's paths, and so tell none of them apart: /api/v2/, /en-gb/.
 _COMMON_START = re.compile(
     r"(?:/(?:api|rest|v?[0-9][0-9.-]*|[a-z]{2}(?:[-_][a-z]{2})?)(?=/))*", re.IGNORECASE
@@ -16,12 +18,12 @@ _MOST_SEGMENTS = 6
 def section_of(path: str) -> str:
     """Return the start of a path up to its first telling segment, such as /api/v2/search."""
     start, segments = _split(path)
-    return f"{start}/{segments[0]}"
+    return mask_path(f"{start}/{segments[0]}")
 
 
 def templates_of(path: str) -> list[str]:
     """Return ever longer starts of a path, with * for each segment that looks like an id."""
-    template, segments = _split(path)
+    template, segments = _split(mask_path(path[:_LONGEST_PATH]))
     templates = []
     for segment in segments[:_MOST_SEGMENTS]:
         template += "/*" if _DIGIT.search(segment) else f"/{segment}"

@@ -7,7 +7,6 @@ import math
 from scrapy import Request
 
 from scrapy_pushback.adapter.patches import SlotOpener
-from scrapy_pushback.core.config import scope_of_slot
 from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.gate.gate import Gate
@@ -37,7 +36,7 @@ class ScrapySlots:
                 self._scopes.set_slot_limits(scope, concurrency=new.concurrency)
 
     def _changed(self, key: str, name: str, value: float) -> None:
-        scope = scope_of_slot(key)
+        scope = self._scopes.name_of_slot(key)
         if scope and (0 if name == "delay" else 1) <= value < math.inf:
             self._scopes.set_slot_limits(scope, **{name: value})
             self._gate.review(scope)

@@ -8,16 +8,21 @@
     *.shop.example [group]
 
 A limit, a quota or a path of one account has that account's label after its own.
+What looks like a key, in a slot or in a path, is replaced by *** and its digest.
 """
 
 from __future__ import annotations
 
 import hashlib
 import re
+import zlib
 from functools import lru_cache
+
+from scrapy_pushback.protocol.keys import mask_path, mask_slot
 
 _LABEL = re.compile(r" \[(account|limit|path|group|quota)\b.*\]$")
 _ACCOUNT = re.compile(r" \[account [0-9a-f]+\]$")
+_LABELLED_SLOT_OF_0_1 = re.compile(r"\*\*\*@([^#]+)#([0-9a-f]{8})")
 
 
 def kind_of(name: str) -> str:
@@ -38,6 +43,28 @@ def host_of(name: str) -> str:
 
 def scope_name(subject: str, kind: str, detail: str = "") -> str:
     return f"{subject} [{kind} {detail}]" if detail else f"{subject} [{kind}]"
+
+
+def current_name(stored: str) -> str:
+    """Return today's name for one that an earlier release stored. Today's come back unchanged."""
+    kind = kind_of(stored)
+    if kind != "host":
+        return _with_masked_path(stored) if kind in {"limit", "path"} else stored
+    # Release 0.1 took scrapy-zyte-api's label for a user's name. The checksum gives it away.
+    if match := _LABELLED_SLOT_OF_0_1.fullmatch(stored):
+        slot = f"zyte-api@{match[1]}"
+        if zlib.crc32(slot.encode()) == int(match[2], 16):
+            stored = slot
+    return mask_slot(stored)
+
+
+def current_rule_key(stored: str) -> str:
+    return _with_masked_path(stored)
+
+
+def _with_masked_path(name: str) -> str:
+    host, slash, rest = name.partition("/")
+    return host + mask_path(slash + rest)
 
 
 def subject_of_rule(key: str) -> str:

@@ -18,6 +18,8 @@ from scrapy_pushback.exceptions import HostUnavailable
 from scrapy_pushback.pacing.budget import Budget, Rate
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.records import Action, Limits, Step
+from scrapy_pushback.protocol.keys import mask_slot
+from scrapy_pushback.protocol.masking import slot_name
 
 MAX_IDLE_SCOPES = 10_000
 
@@ -29,7 +31,7 @@ class Scopes:
         self._config = config
         self._decisions = decisions
         self._hooks = hooks
-        self._slot_limits = dict(config.slot_limits)
+        self._slot_limits: dict[str, Limits] = {}
         # The request's main pace keeps the delay and the concurrency, so the others keep neither.
         self._rate_only = replace(
             config.limits, delay=0.0, start_delay=0.0, concurrency=sys.maxsize, rate_only=True
@@ -49,6 +51,10 @@ class Scopes:
     def __getitem__(self, name: str) -> HostPace:
         return self.paces.get(name) or self._create(name)
 
+    def name_of_slot(self, key: object) -> str:
+        """Return the scope that a key of Scrapy's slots stands for. It may be a host's name."""
+        return str(key) if str(key) in self.paces else slot_name(key)
+
     def set_limit(self, pattern: Pattern, rates: list[Rate] | None) -> None:
         """Change or lift a stated limit. What it has spent counts against the new one."""
         self.stated.set(pattern, rates)
@@ -65,7 +71,7 @@ class Scopes:
 
         Plugins set these too, so they may slow a scope down but never undercut the settings.
         """
-        least = self._config.slot_limits.get(name, self._config.limits)
+        least = self._configured_limits(name)
         asked = replace(self[name].limits, **changes)
         limits = self._slot_limits[name] = replace(
             asked,
@@ -130,8 +136,13 @@ class Scopes:
             hook(name, pace)
         return pace
 
+    def _configured_limits(self, name: str) -> Limits:
+        slots = self._config.slot_limits
+        # DOWNLOAD_SLOTS may name a host whose name looks like a key.
+        return slots.get(name) or slots.get(mask_slot(name), self._config.limits)
+
     def _main_limits(self, name: str) -> Limits:
-        limits = self._slot_limits.get(name, self._config.limits)
+        limits = self._slot_limits.get(name) or self._configured_limits(name)
         if self.stated.names_host(name):
             # The user knows this host's limit, so there is no need to approach it slowly.
             return replace(limits, start_delay=0.0, jitter=0.0)

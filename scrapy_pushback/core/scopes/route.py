@@ -9,9 +9,10 @@ from typing import NamedTuple
 from scrapy import Request
 from scrapy.utils.httpobj import urlparse_cached
 
-from scrapy_pushback.core.config import scope_of_slot
 from scrapy_pushback.core.request.state import FetchState
+from scrapy_pushback.core.scopes.names import current_name
 from scrapy_pushback.protocol.domains import canonical_host
+from scrapy_pushback.protocol.masking import slot_name
 
 WEB_SCHEMES = ("https", "http")
 _USUAL_PORTS = {"https": 443, "ftp": 21}
@@ -37,6 +38,11 @@ class Route(NamedTuple):
         if self.extras or self.not_before:
             return json.dumps(self)
         return self.host if self.scope == self.host else json.dumps(self[:2])
+
+    def current(self) -> Route:
+        """Return a route that an earlier release stored, with today's names."""
+        scope = self.host if self.scope == self.host else current_name(self.scope)
+        return self._replace(scope=scope, extras=tuple(map(current_name, self.extras)))
 
     @staticmethod
     def decode(text: str) -> Route:
@@ -69,4 +75,9 @@ def route_of(request: Request) -> Route:
     slot = request.meta.get("download_slot")
     if slot is None or slot == FetchState(request).auto_slot:
         return Route(host, host)
-    return Route(scope_of_slot(slot), host)
+    return in_slot(slot, host)
+
+
+def in_slot(slot: object, host: str) -> Route:
+    """A slot that is named after its host is that host, even if the name looks like a key."""
+    return Route(host if slot == host else slot_name(slot), host)

@@ -22,7 +22,6 @@ from scrapy.crawler import Crawler
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.adapter.engine import has_own_downloader_method, slot_key
-from scrapy_pushback.core.config import scope_of_slot
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.hooks import Hooks
 from scrapy_pushback.core.request.state import FetchState
@@ -34,7 +33,7 @@ from scrapy_pushback.core.scopes.names import (
     subject_of,
 )
 from scrapy_pushback.core.scopes.registry import Scopes
-from scrapy_pushback.core.scopes.route import UNPACED, Route, port_of, route_of
+from scrapy_pushback.core.scopes.route import UNPACED, Route, in_slot, port_of, route_of
 from scrapy_pushback.core.scopes.stated_limits import parse_pattern, parse_rates
 from scrapy_pushback.protocol.domains import site_of
 from scrapy_pushback.protocol.paths import section_of
@@ -73,7 +72,7 @@ class Router:
         if route == UNPACED:
             return route
         if self._has_own_slot_keys:
-            route = Route(scope_of_slot(slot_key(self._crawler, request)), host)
+            route = in_slot(slot_key(self._crawler, request), host)
         if host in self.addresses and route.scope == host:
             route = Route(self.addresses[host], host)
         if account is None and not (self._stated.rates or self._quotas or self._sections):

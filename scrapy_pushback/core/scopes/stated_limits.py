@@ -9,16 +9,17 @@ from urllib.parse import unquote
 
 from scrapy.settings import BaseSettings
 
-from scrapy_pushback.core.config import bad_setting, is_set
+from scrapy_pushback.core.config import bad_dict, bad_setting, is_set
 from scrapy_pushback.pacing.budget import Rate
 from scrapy_pushback.protocol.domains import canonical_host
-from scrapy_pushback.protocol.masking import mask_url
+from scrapy_pushback.protocol.keys import DIGEST, mask_path
+from scrapy_pushback.protocol.masking import mask_url, slot_name
 
 SETTING = "PUSHBACK_LIMITS"
 
 _PATTERN = re.compile(
     r"(?P<wild>\*\.)?(?P<host>[\w-]+(?:\.[\w-]+)*\.?|\[[0-9A-Fa-f:.]+\])"
-    r"(?::(?P<port>[0-9]{1,5}))?(?P<path>/[^\s*?#]*)?"
+    rf"(?::(?P<port>[0-9]{{1,5}}))?(?P<path>/(?:[^\s*?#]|{DIGEST.pattern})*)?"
 )
 # A prefix ends where a word does, so /search matches /search.json but not /searchable.
 _WORD_END = re.compile(r"(?<![\w-])|(?![\w-])")
@@ -29,6 +30,7 @@ class Pattern(NamedTuple):
     """A hostname, or ``*.`` and a domain."""
     port: int | None
     path: str
+    """Any key in it is masked, and so it is matched against masked paths."""
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host
@@ -42,12 +44,13 @@ def parse_pattern(text: object) -> Pattern:
             raise ValueError
         host = (match["wild"] or "") + canonical_host(match["host"])
     except ValueError:
+        shown = mask_url(str(text)) if "://" in str(text) else slot_name(text)
         raise ValueError(
-            f"{mask_url(str(text))!r} is not a pattern for {SETTING}. Write a host, with no "
+            f"{shown!r} is not a pattern for {SETTING}. Write a host, with no "
             'scheme or query: "api.example.com", "api.example.com/search" for a path and all '
             'under it, or "*.example.com" for a domain and all of its subdomains.'
         ) from None
-    path = unquote(match["path"] or "")
+    path = mask_path(unquote(match["path"] or ""))
     return Pattern(host, int(match["port"] or 0) or None, "" if path == "/" else path)
 
 
@@ -60,7 +63,7 @@ def parse_rates(pattern: Pattern, text: object) -> list[Rate]:
         rates = []
     if not rates or not all(rate.requests > 0 and rate.seconds > 0 for rate in rates):
         wanted = 'whole numbers above 0, as in "100/minute; 5000/day" or "1 per 2 seconds"'
-        raise bad_setting(f"{SETTING}[{str(pattern)!r}]", text, wanted)
+        raise bad_setting(f"{SETTING}[{str(pattern)!r}]", mask_path(str(text)), wanted)
     return rates
 
 
@@ -68,8 +71,7 @@ def read_limits(settings: BaseSettings) -> dict[Pattern, str]:
     try:
         entries = settings.getdict(SETTING) if is_set(settings, SETTING) else {}
     except (TypeError, ValueError):
-        wanted = 'a dict such as {"api.example.com": "100/minute; 5000/day"}'
-        raise bad_setting(SETTING, settings[SETTING], wanted) from None
+        raise bad_dict(SETTING, '{"api.example.com": "100/minute; 5000/day"}') from None
     limits: dict[Pattern, str] = {}
     for key, text in entries.items():
         pattern = parse_pattern(key)
@@ -108,7 +110,7 @@ class StatedLimits:
         narrower = [e for e in self._entries(host) if len(e) > ((None, "") in e)]
         if not narrower:
             return []
-        path = unquote(path)[: self._longest_path + 1]
+        path = mask_path(unquote(path))[: self._longest_path + 1]
         prefixes = {"", *(path[: end.start()] for end in _WORD_END.finditer(path))}
         keys = [(port, prefix) for prefix in prefixes] + [(None, p) for p in prefixes if p]
         return sorted(entries[key] for entries in narrower for key in keys if key in entries)

@@ -13,10 +13,11 @@ from urllib.parse import urlsplit
 from scrapy.exceptions import UsageError
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.scopes.names import host_of, kind_of, subject_of_rule
+from scrapy_pushback.core.scopes.names import current_name, host_of, kind_of, subject_of_rule
 from scrapy_pushback.core.storage.entries import KINDS, ScopeStore, entries_of
 from scrapy_pushback.core.storage.listing import describe
 from scrapy_pushback.protocol.domains import canonical_host
+from scrapy_pushback.protocol.masking import slot_name
 
 _NOTHING_FOUND, _FAILED = 1, 2
 
@@ -76,13 +77,17 @@ def run_forget(places: Sequence[Callable[[], Place]], typed: str) -> int:
     host, counts = _host_in(typed), []
     # A name as `hosts` prints it stands for that scope alone.
     is_scope = kind_of(typed) != "host"
+    # What was typed may also be a slot, or hold a key.
+    masked = current_name(typed) if is_scope else slot_name(typed)
 
     def matches(name: str) -> bool:
-        return name == typed or (not is_scope and host_of(name).removeprefix("*.") == host)
+        if name in {typed, masked}:
+            return True
+        return not is_scope and host_of(name).removeprefix("*.") == host
 
     def forget(place: Place) -> None:
         counts.append(place.forget(matches))
-        print(f"{place.title}: {'forgot' if counts[-1] else 'has nothing on'} {typed}")
+        print(f"{place.title}: {'forgot' if counts[-1] else 'has nothing on'} {masked}")
 
     return _in_each(places, forget) or (0 if any(counts) else _NOTHING_FOUND)
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from scrapy.settings import BaseSettings
 
-from scrapy_pushback.core.config import DEFAULTS, bad_setting
+from scrapy_pushback.core.config import bad_setting, read_value
 from scrapy_pushback.features.fleet.script import KEY_LAYOUT
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Server:
             f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
         )
         name = "PUSHBACK_REDIS_NAMESPACE"
-        namespace = str(settings.get(name, DEFAULTS[name]))
+        namespace = str(read_value(settings, name))
         if not re.fullmatch(r"[\w.:-]+", namespace):
             raise bad_setting(name, namespace, "a name of letters, digits and _ . : -")
         self.prefix = f"{namespace}:v{KEY_LAYOUT}"

@@ -9,15 +9,15 @@ from wsgiref.simple_server import WSGIServer
 from prometheus_client import CollectorRegistry, start_wsgi_server
 from scrapy.settings import BaseSettings
 
-from scrapy_pushback.core.config import DEFAULTS, bad_setting
+from scrapy_pushback.core.config import bad_setting, list_in, read_value
 
 _PORT, _HOST = "PUSHBACK_METRICS_PORT", "PUSHBACK_METRICS_HOST"
-_PORTS = re.compile(r"(\d{1,5})(?:\s*[-,]\s*(\d{1,5}))?")
+_PORTS = re.compile(r"(\d{1,5})(?:(?:,|,?-,?)(\d{1,5}))?")
 
 
 def listen(settings: BaseSettings, registry: CollectorRegistry) -> WSGIServer:
     """Serve `registry` from a thread, on the first free port of those that the user named."""
-    host, ports = settings.get(_HOST, DEFAULTS[_HOST]), _read_ports(settings[_PORT])
+    host, ports = read_value(settings, _HOST), _read_ports(settings[_PORT])
     local_address = 'an address of this machine, such as "127.0.0.1", or "0.0.0.0" for all of them'
     if not isinstance(host, str) or not host.strip():
         raise bad_setting(_HOST, host, local_address)
@@ -38,8 +38,7 @@ def listen(settings: BaseSettings, registry: CollectorRegistry) -> WSGIServer:
 
 def _read_ports(value: object) -> range:
     """Read a port, or the first and last of a range, as Python or the command line gives them."""
-    text = ",".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
-    if match := _PORTS.fullmatch(text.strip("[]() ")):
+    if match := _PORTS.fullmatch(",".join(map(str, list_in(value)))):
         first, last = int(match[1]), int(match[2] or match[1])
         if 0 < first <= last <= 65535:
             return range(first, last + 1)

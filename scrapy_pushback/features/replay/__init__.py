@@ -8,10 +8,13 @@ of the live download, retries that get a fresh answer, and a mode with no networ
 from __future__ import annotations
 
 import logging
+from pathlib import Path
 
 from scrapy.downloadermiddlewares.httpcache import HttpCacheMiddleware
+from scrapy.exceptions import NotConfigured
 from scrapy.extensions.httpcache import DummyPolicy, RFC2616Policy
 from scrapy.utils.misc import load_object
+from scrapy.utils.project import data_path
 
 from scrapy_pushback.adapter.components import MIDDLEWARES, add_component, override, position
 from scrapy_pushback.core.assembly import Core
@@ -34,6 +37,14 @@ def install(core: Core) -> None:
         raise bad_setting("PUSHBACK_REPLAY", mode, wanted)
     gate = position(settings, MIDDLEWARES, PushbackMiddleware)
     add_component(settings, MIDDLEWARES, ReplayMiddleware, min(cache + 1, (cache + gate) / 2))
+    try:
+        data_path(settings["HTTPCACHE_DIR"])
+    except NotConfigured:
+        # A project that has no scrapy.cfg, such as a deployed one, has no data directory, and
+        # Scrapy would turn its cache off. This is the directory that it uses outside a project.
+        override(
+            settings, "HTTPCACHE_DIR", str(Path(".scrapy", settings["HTTPCACHE_DIR"]).resolve())
+        )
     override(settings, "HTTPCACHE_ENABLED", True)
     override(settings, USERS_STORAGE, settings["HTTPCACHE_STORAGE"])
     override(settings, "HTTPCACHE_STORAGE", f"{Recordings.__module__}.{Recordings.__name__}")

@@ -8,7 +8,7 @@ from typing import Any
 from scrapy import Request, Spider
 from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.httpcache import HttpCacheMiddleware
-from scrapy.exceptions import IgnoreRequest
+from scrapy.exceptions import IgnoreRequest, NotConfigured
 from scrapy.http import Response
 from scrapy.settings import BaseSettings
 from scrapy.utils.httpobj import urlparse_cached
@@ -45,7 +45,12 @@ class Recordings:
     """A cache storage around the user's, which keeps notes with each response."""
 
     def __init__(self, settings: BaseSettings) -> None:
-        self._storage = load_object(settings[USERS_STORAGE])(settings)
+        try:
+            self._storage = load_object(settings[USERS_STORAGE])(settings)
+        except NotConfigured as error:  # Scrapy would go on without a cache, and record nothing.
+            raise ValueError(
+                f"PUSHBACK_REPLAY needs its HTTPCACHE_STORAGE, which is not configured: {error}"
+            ) from error
         self._is_offline = str(settings["PUSHBACK_REPLAY"]).lower() == "offline"
 
     def __getattr__(self, name: str) -> Any:

@@ -1,6 +1,7 @@
 import pytest
 from scrapy import Request
 from scrapy.downloadermiddlewares.retry import get_retry_request
+from scrapy.exceptions import NotConfigured
 
 from scrapy_pushback import NotRecorded
 from scrapy_pushback.core.assembly import Core
@@ -121,3 +122,23 @@ async def test_a_plain_http_cache_is_replayed(serve, replay):
 async def test_a_bad_mode_names_the_good_ones(replay):
     with pytest.raises(ValueError, match=r"PUSHBACK_REPLAY is True.*auto"):
         await replay(True, [])
+
+
+async def test_a_project_without_scrapy_cfg_records_in_the_working_directory(
+    serve, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SCRAPY_SETTINGS_MODULE", "scrapy.settings.default_settings")
+    site = serve()
+    for mode in ("auto", "offline"):
+        assert (await crawl(site.urls(2), PUSHBACK_REPLAY=mode)).urls == site.urls(2)
+    assert len(site.hits) == 2
+    assert (tmp_path / ".scrapy" / "httpcache").is_dir()
+
+
+async def test_a_storage_that_is_not_configured_stops_the_crawl(replay):
+    def storage(settings):
+        raise NotConfigured("it has no bucket")
+
+    with pytest.raises(ValueError, match=r"HTTPCACHE_STORAGE.*no bucket"):
+        await replay("auto", [], HTTPCACHE_STORAGE=storage)
