@@ -255,3 +255,12 @@ def test_googles_cases():
         ]
     # The other three tell a path from its percent-encoded form, which Scrapy never sends.
     assert (sum(outcomes), len(outcomes)) == (121, 124)
+
+
+@pytest.mark.virtual
+async def test_a_redirect_of_the_file_is_not_followed_to_our_own_disk(serve, tmp_path):
+    rules = tmp_path / "rules.txt"
+    rules.write_text("User-agent: *\nDisallow: /")
+    site = serve(robots=redirect(rules.as_uri()))
+    spider = await crawl([site.url()], ROBOTSTXT_OBEY=True)
+    assert spider.urls == [site.url()]
