@@ -42,11 +42,7 @@ async def test_a_blocked_page_waits_longer_before_each_retry(serve, queue):
 
 async def test_a_delay_counts_from_when_a_slow_request_can_have_arrived(web):
     site = web.serve()
-    web.transit = (0.001, 0.4)
-    await crawl(
-        site.urls(40),
-        DOWNLOAD_DELAY=1,
-        PUSHBACK_LIMITS={site.host: "1000/hour"},
-        CONCURRENT_REQUESTS_PER_DOMAIN=1,
-    )
-    assert min(gaps(site.hits)) >= 0.9
+    times = iter([0.001] * 6 + [0.7])  # The fourth request is slow on its way in.
+    web.travel_time = lambda: next(times, 0.001)
+    await crawl(site.urls(8), DOWNLOAD_DELAY=1)
+    assert min(gaps(site.hits)) >= 1

@@ -262,5 +262,5 @@ async def test_a_redirect_of_the_file_is_not_followed_to_our_own_disk(serve, tmp
     rules = tmp_path / "rules.txt"
     rules.write_text("User-agent: *\nDisallow: /")
     site = serve(robots=redirect(rules.as_uri()))
-    spider = await crawl([site.url()], ROBOTSTXT_OBEY=True)
+    spider = await crawl([site.url()])
     assert spider.urls == [site.url()]
