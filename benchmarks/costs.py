@@ -24,14 +24,18 @@ SCALING_PAGES_A_HOST = 2
 
 
 def measure_cpu(options: argparse.Namespace, results: Results) -> None:
-    """The two throttles crawl at the same time, so that the machine's noise meets both."""
+    """All crawl at the same time, so that the machine's noise meets each."""
+    crawlers = ["pushback", "observed", "autothrottle"]
     for hosts in CPU_HOSTS:
-        pairs = [
-            _crawl_hosts(["pushback", "autothrottle"], hosts, CPU_PAGES // hosts, options, results)
+        rounds = [
+            _crawl_hosts(crawlers, hosts, CPU_PAGES // hosts, options, results)
             for _ in range(options.repeats)
         ]
-        ratio = statistics.median(ours["cpu"] / stock["cpu"] for ours, stock in pairs)
-        results.update("cpu", {str(hosts): {"ratio": ratio}})
+        row = {
+            "ratio": statistics.median(ours["cpu"] / stock["cpu"] for ours, _, stock in rounds),
+            "observed": statistics.median(seen["cpu"] / stock["cpu"] for _, seen, stock in rounds),
+        }
+        results.update("cpu", {str(hosts): row})
 
 
 def measure_scaling(options: argparse.Namespace, results: Results) -> None:

@@ -15,6 +15,7 @@ from benchmarks.worlds import WORLDS
 
 LEAST_FIVE_HOSTS_SHARE = 0.85
 MOST_CPU_RATIO = 1.15
+MOST_OBSERVING_RATIO = 1.10
 MOST_SCALING_RATIO = 1.2
 MOST_SCOPES_RATIO = 1.3
 MOST_PACE_BYTES = 2048
@@ -98,6 +99,8 @@ def costs_table(results: Results) -> str:
     for hosts, row in results.load("cpu").items():
         title = f"CPU against AutoThrottle's, {hosts} host{'' if hosts == '1' else 's'}"
         add(title, row["ratio"], MOST_CPU_RATIO, "{:.2f} times")
+        if "observed" in row:
+            add(f"{title}, only observing", row["observed"], MOST_OBSERVING_RATIO, "{:.2f} times")
     if row := results.load("scaling"):
         few, many = SCALING_HOSTS
         title = f"CPU a request, {many:,} hosts against {few:,}"

@@ -8,15 +8,17 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from scrapy.crawler import Crawler
+from scrapy.exceptions import NotConfigured
 from scrapy.settings import BaseSettings
 
 from scrapy_pushback.adapter.components import http_handler_names
 from scrapy_pushback.adapter.contract import check_scrapy
-from scrapy_pushback.core.assembly import Core, require_enabled
-from scrapy_pushback.core.config import is_set, read_config, read_flag
+from scrapy_pushback.core.assembly import Core, is_switched_on
+from scrapy_pushback.core.config import is_set, read_config, read_flag, read_value
+from scrapy_pushback.core.observation import Observation
 from scrapy_pushback.core.public.status import Pace
 from scrapy_pushback.core.startup.lifecycle import Lifecycle
-from scrapy_pushback.core.startup.wiring import complete_settings
+from scrapy_pushback.core.startup.wiring import complete_settings, restore_stock
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +26,7 @@ logger = logging.getLogger(__name__)
 # Their hooks are called in this order.
 FEATURES: dict[str, Callable[[BaseSettings], bool]] = {
     "proxies": lambda settings: (
-        settings.get("PUSHBACK_PROXIES") not in (None, "", "None")
+        read_value(settings, "PUSHBACK_PROXIES") not in (None, "")
         or read_flag(settings, "PUSHBACK_ROTATE_SESSIONS")
     ),
     "browser": lambda settings: "ScrapyPlaywrightDownloadHandler" in http_handler_names(settings),
@@ -37,6 +39,8 @@ FEATURES: dict[str, Callable[[BaseSettings], bool]] = {
 }
 # No setting of ours turns these on, so a crawl can do without them.
 _NOT_ASKED_FOR = {"browser", "report"}
+# These change nothing about a crawl, so they also run while the package only observes.
+_OBSERVING = ("report", "metrics")
 
 
 def _hand_back_job(crawler: Crawler) -> None:
@@ -46,28 +50,56 @@ def _hand_back_job(crawler: Crawler) -> None:
 
 
 class PushbackThrottle:
-    """Replaces AutoThrottle. Its three methods are public, for the crawl's own thread."""
+    """Replaces AutoThrottle. Its three methods are public, for the crawl's own thread.
+
+    While the package only observes there are no paces, and the methods do nothing.
+    """
 
     released_path = "scrapy_pushback.throttle.PushbackThrottle"
 
     def __init__(self, crawler: Crawler) -> None:
+        self._core: Core | None = None
+        # Scrapy holds signal handlers weakly, so their owners are kept here.
+        self._parts: list[object] = []
+        if is_switched_on(crawler.settings):
+            self._switch_on(crawler)
+            return
+        _hand_back_job(crawler)
+        restore_stock(crawler.settings)
         if not read_flag(crawler.settings, "PUSHBACK_ENABLED"):
-            _hand_back_job(crawler)
-        require_enabled(crawler)
+            raise NotConfigured
+        self._observe(crawler)
+
+    def _switch_on(self, crawler: Crawler) -> None:
         check_scrapy()
         config = read_config(crawler.settings, crawler.spider)
         complete_settings(crawler.settings)
         self._core = Core(crawler, config)
-        # Scrapy holds signal handlers weakly, so their owners are kept here.
-        self._parts: list[object] = [Lifecycle(self._core)]
+        self._parts.append(Lifecycle(self._core))
         for name, is_wanted in FEATURES.items():
             if is_wanted(crawler.settings):
-                self._install(name)
+                self._install(name, self._core)
 
-    def _install(self, name: str) -> None:
+    def _observe(self, crawler: Crawler) -> None:
+        """Not even a bad setting may stop a crawl that would have run without the package."""
+        try:
+            check_scrapy()
+            observation = Observation(crawler, read_config(crawler.settings, crawler.spider))
+            self._install("observe", observation)
+        except Exception as error:
+            logger.warning("The crawl goes on, but is not observed: %s", error)
+            return
+        for name in _OBSERVING:
+            try:
+                if FEATURES[name](crawler.settings):
+                    self._install(name, observation)
+            except Exception as error:
+                logger.warning("The crawl is observed without its %s: %s", name, error)
+
+    def _install(self, name: str, core: Core | Observation) -> None:
         module = f"scrapy_pushback.features.{name}"
         if find_spec(module):
-            self._parts.append(import_module(module).install(self._core))
+            self._parts.append(import_module(module).install(core))
         elif name in _NOT_ASKED_FOR:
             logger.warning("%s is not installed, so the crawl goes on without it", module)
         else:
@@ -82,12 +114,14 @@ class PushbackThrottle:
 
     def paces(self) -> dict[str, Pace]:
         """Return the pace of each host and each other scope, by name."""
-        return self._core.status.paces()
+        return self._core.status.paces() if self._core else {}
 
     def hold(self, host: str, seconds: float) -> None:
         """Send nothing to a host for `seconds`. A longer hold that is running stays as it is."""
-        self._core.steering.hold(host, seconds)
+        if self._core:
+            self._core.steering.hold(host, seconds)
 
     def set_limit(self, pattern: str, limit: str | None) -> None:
         """State a limit as PUSHBACK_LIMITS does, such as "10/minute". None lifts it."""
-        self._core.steering.set_limit(pattern, limit)
+        if self._core:
+            self._core.steering.set_limit(pattern, limit)

@@ -1,4 +1,4 @@
-"""One spider, with this package or with stock AutoThrottle."""
+"""One spider, with this package, with stock AutoThrottle, or with AutoThrottle observed."""
 
 from __future__ import annotations
 
@@ -27,6 +27,11 @@ SETTINGS = {
 THROTTLES = {
     "pushback": {"ADDONS": {"scrapy_pushback.Addon": 100}},
     "autothrottle": {"AUTOTHROTTLE_ENABLED": True},
+    "observed": {
+        "ADDONS": {"scrapy_pushback.Addon": 100},
+        "AUTOTHROTTLE_ENABLED": True,
+        "PUSHBACK_OBSERVE": True,
+    },
 }
 
 

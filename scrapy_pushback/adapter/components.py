@@ -37,6 +37,12 @@ def add_component(settings: BaseSettings, setting: str, component: type, place: 
         _set_entry(settings, setting, _path(component), place)
 
 
+def enable_component(settings: BaseSettings, setting: str, component: type, place: float) -> None:
+    """Enable `component` itself, under the name by which the user has disabled it."""
+    keys = [key for key in listed(settings, setting, component) if _load(key) is component]
+    _set_entry(settings, setting, keys[0] if keys else _path(component), place)
+
+
 def add_outermost(settings: BaseSettings, setting: str, component: type) -> None:
     """Enable a middleware nearer to the engine than all others."""
     places = [*settings.getdict(f"{setting}_BASE").values(), *settings.getdict(setting).values()]

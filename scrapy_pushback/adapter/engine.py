@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from scrapy import Request
 from scrapy.core.downloader import Downloader
@@ -63,6 +63,26 @@ def downloader_load(crawler: Crawler) -> Callable[[], tuple[int, int]]:
     """
     downloader = engine_of(crawler).downloader
     return lambda: (len(downloader.active), downloader.total_concurrency)
+
+
+class SlotState(NamedTuple):
+    key: str
+    request: Request
+    """One of the requests that use the slot."""
+    delay: float
+    has_queue: bool
+    is_in_delay: bool
+    """Its queue waits for the delay. Otherwise that waits for a download to end."""
+
+
+def slots_in_use(crawler: Crawler) -> Iterator[SlotState]:
+    """Yield each of Scrapy's own slots that has a request. Idle ones cost nothing."""
+    downloader = engine_of(crawler).downloader
+    requests = {request.meta.get("download_slot"): request for request in downloader.active}
+    for key, request in requests.items():
+        if slot := downloader.slots.get(key):
+            is_in_delay = bool(slot.latercall and slot.free_transfer_slots() > 0)
+            yield SlotState(key, request, slot.delay, bool(slot.queue), is_in_delay)
 
 
 def has_own_downloader_method(crawler: Crawler, name: str) -> bool:

@@ -21,6 +21,7 @@ from scrapy.http import Response
 from scrapy_pushback.adapter.engine import engine_of
 
 Send = Callable[[Request], Awaitable[Response | Request]]
+Handlers = Callable[[Request], Awaitable[Response]]
 Middlewares = Callable[[Send, Request], Awaitable[Response | Request]]
 
 
@@ -77,6 +78,14 @@ def wrap_middlewares(
     """Put `wrapper` around the downloader's middlewares. `Send` is what comes after the last."""
     manager = engine_of(crawler).downloader.middleware
     manager.download_async = partial(wrapper, manager.download_async)
+
+
+def wrap_handlers(
+    crawler: Crawler, wrapper: Callable[[Handlers, Request], Awaitable[Response]]
+) -> None:
+    """Put `wrapper` around the download handlers, which come after the wait in Scrapy's slot."""
+    handlers = engine_of(crawler).downloader.handlers
+    handlers.download_request_async = partial(wrapper, handlers.download_request_async)
 
 
 def watch_retries_run_out(crawler: Crawler, ran_out: Callable[[Request], None]) -> None:

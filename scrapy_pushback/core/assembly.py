@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from weakref import WeakValueDictionary
 
 from scrapy.crawler import Crawler
 from scrapy.exceptions import NotConfigured
+from scrapy.settings import BaseSettings
 
 from scrapy_pushback.core.config import Config, read_flag
 from scrapy_pushback.core.crawl import Crawl
@@ -27,6 +29,9 @@ _cores: WeakValueDictionary[int, Core] = WeakValueDictionary()
 
 class Core(Crawl):
     """Only the components that Scrapy builds and each feature's `install` are given this."""
+
+    shield = nullcontext()
+    """Unlike an `Observation`, it lets Scrapy log the errors of its handlers."""
 
     def __init__(self, crawler: Crawler, config: Config) -> None:
         super().__init__(crawler, config)
@@ -56,7 +61,8 @@ class Core(Crawl):
     @staticmethod
     def of(crawler: Crawler) -> Core:
         """Return the crawl's core, for a component that can't work without it."""
-        require_enabled(crawler)
+        if not is_switched_on(crawler.settings):
+            raise NotConfigured
         core = Core.find(crawler)
         if core is None:
             raise ValueError(
@@ -67,6 +73,6 @@ class Core(Crawl):
         return core
 
 
-def require_enabled(crawler: Crawler) -> None:
-    if not read_flag(crawler.settings, "PUSHBACK_ENABLED"):
-        raise NotConfigured
+def is_switched_on(settings: BaseSettings) -> bool:
+    """Whether the package runs the crawl, as opposed to observing it or being disabled."""
+    return read_flag(settings, "PUSHBACK_ENABLED") and not read_flag(settings, "PUSHBACK_OBSERVE")

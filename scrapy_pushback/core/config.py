@@ -21,6 +21,7 @@ logger = logging.getLogger("scrapy_pushback.config")
 
 DEFAULTS: dict[str, Any] = {
     "PUSHBACK_ENABLED": True,
+    "PUSHBACK_OBSERVE": False,
     "PUSHBACK_BLOCK_BACKOFF": True,
     "PUSHBACK_BLOCK_CODES": (403, 444),
     "PUSHBACK_GIVE_UP_AFTER": 900,

@@ -51,7 +51,7 @@ class BlockRedirects:
 
     async def judge(self, request: Request, response: Response, ask: AskSpider) -> Answer | None:
         """Return a refusal if a response redirects to a block page known to be out of reach."""
-        target = self._target(request, response)
+        target = redirect_target(request, response, self._longest_refresh)
         if target is None:
             return None
         state = RedirectState(request)
@@ -99,27 +99,28 @@ class BlockRedirects:
                 _bound(self._block_pages)
         elif self._block_pages:
             # A control request follows no redirect, so it is judged by where that leads.
-            target = download.is_control and self._target(request, response)
+            target = download.is_control and redirect_target(
+                request, response, self._longest_refresh
+            )
             if target and (cause := self._block_pages.get(_page(target))):
                 download.answer = answer.blocked(cause)
             elif answer.verdict is Verdict.HEALTHY:
                 self._block_pages.pop(_page(request.url), None)
 
-    def _target(self, request: Request, response: Response) -> str | None:
-        if request.meta.get("dont_redirect") and not is_our_own(request):
-            return None
-        try:
-            if 300 <= response.status < 400 and (location := response.headers.get(b"Location")):
-                return urljoin(response.url, location.decode(errors="replace"))
-            if (
-                isinstance(response, HtmlResponse)
-                and b"refresh" in response.body[:_HEAD_BYTES].lower()
-            ):
-                seconds, url = get_meta_refresh(response)
-                return url if seconds is not None and seconds < self._longest_refresh else None
-        except ValueError:
-            pass  # Scrapy's own middleware will meet the same malformed URL, and report it.
+
+def redirect_target(request: Request, response: Response, longest_refresh: int) -> str | None:
+    """Return the URL to which Scrapy's middlewares will redirect a request, if they will."""
+    if request.meta.get("dont_redirect") and not is_our_own(request):
         return None
+    try:
+        if 300 <= response.status < 400 and (location := response.headers.get(b"Location")):
+            return urljoin(response.url, location.decode(errors="replace"))
+        if isinstance(response, HtmlResponse) and b"refresh" in response.body[:_HEAD_BYTES].lower():
+            seconds, url = get_meta_refresh(response)
+            return url if seconds is not None and seconds < longest_refresh else None
+    except ValueError:
+        pass  # Scrapy's own middleware will meet the same malformed URL, and report it.
+    return None
 
 
 def _page(url: str) -> str:

@@ -55,6 +55,9 @@ class Loss(NamedTuple):
 
 
 REDIRECT_LOOP = Loss("redirect_loop", "its redirects never led to a page")
+_DROPPED_RETRY = Loss("filtered", "a middleware retried it without dont_filter")
+NOT_FOLLOWED = (Outcome.FORBIDDEN, Outcome.IGNORED, Outcome.DUPLICATE)
+"""How a redirect can end without being downloaded."""
 
 Result = Response | Request | BaseException
 
@@ -79,10 +82,14 @@ class Entry:
         self.request = request
         self.first_url = first_url(request)
 
+    @property
+    def scope(self) -> str:
+        return route_of(self.request).scope
+
     def end(self, ending: Outcome | Loss) -> None:
         if isinstance(ending, Loss):
             self.outcome = Outcome.LOST
-            self.loss = ending._replace(scope=route_of(self.request).scope)
+            self.loss = ending._replace(scope=self.scope)
         else:
             self.outcome = ending
 
@@ -98,10 +105,13 @@ class Entry:
 
 
 def ending_of_response(request: Request, response: Response, policy: RetryPolicy) -> Outcome | Loss:
-    """Say whether the same request might have got a better answer."""
-    status = response.status
     if response.flags and (failure := refusal_in(request, response)):
         return Loss(failure["cause"], why_refused(failure))
+    return ending_of_status(request, response.status, policy)
+
+
+def ending_of_status(request: Request, status: int, policy: RetryPolicy) -> Outcome | Loss:
+    """Say whether the same request might have got a better answer."""
     if status < 300:
         return Outcome.DELIVERED
     if status in _REDIRECTS and is_file_that_cannot_redirect(request):
@@ -109,6 +119,11 @@ def ending_of_response(request: Request, response: Response, policy: RetryPolicy
     if policy.is_loss(request, status):
         return Loss(f"http_{status}", f"HTTP {status}, and no retry is left")
     return Outcome.DELIVERED
+
+
+def ending_of_filtered(request: Request, successor: Request) -> Outcome | Loss:
+    """Say what it means that the duplicate filter has refused a successor that is no redirect."""
+    return _DROPPED_RETRY if successor.url == request.url else Outcome.DUPLICATE
 
 
 def ending_of(

@@ -1,20 +1,11 @@
-"""Follow each request from the scheduler to its end.
+"""The accounts of a crawl that the package runs, which also save the pages that they can.
 
-The invariant is that every request which the crawl accepted ends in exactly one `Outcome`:
-
-    accepted = delivered + forbidden + duplicate + ignored + unfinished + lost
-
-A request and its redirects and retries count as one. Each time that it leaves the scheduler it
-gets an `Entry`, which lasts until the engine is done with it. The entry then has an outcome,
-unless the scheduler has taken a *successor*: a redirect, a retry, or the same request again
-from the project's own code. So the memory used depends only on the requests in progress.
-
-The two sides are counted apart and compared when the crawl closes.
+A page that is redirected to a block page, or to one in the duplicate filter, would otherwise end
+in silence. See block_redirects.py and shared_targets.py.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable
 
 from scrapy import Request, signals
@@ -23,14 +14,17 @@ from scrapy.http import Response
 from scrapy_pushback.adapter import engine, observers
 from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
+from scrapy_pushback.core.ledger.accounts import Accounts
 from scrapy_pushback.core.ledger.block_redirects import BlockRedirects
 from scrapy_pushback.core.ledger.endings import (
+    NOT_FOLLOWED,
     REDIRECT_LOOP,
     Entry,
     Loss,
     Outcome,
     Result,
     ending_of,
+    ending_of_filtered,
     ending_of_response,
 )
 from scrapy_pushback.core.ledger.losses import Losses
@@ -55,16 +49,11 @@ from scrapy_pushback.core.retries.outages import Outages
 from scrapy_pushback.core.retries.refusals import clear_refusal_flag
 from scrapy_pushback.core.retries.retrier import Retrier
 from scrapy_pushback.core.retries.state import RetryState
-from scrapy_pushback.protocol.verdict import Verdict
-
-_NOT_FOLLOWED = (Outcome.FORBIDDEN, Outcome.IGNORED, Outcome.DUPLICATE)
-_DROPPED_RETRY = Loss("filtered", "a middleware retried it without dont_filter")
-_RAN_OUT = Loss("retries", "the project's own code retried it until no retry was left")
 
 
-class Ledger:
+class Ledger(Accounts):
     def __init__(self, crawl: Crawl, retrier: Retrier, outages: Outages, losses: Losses) -> None:
-        self._crawler = crawl.crawler
+        super().__init__(crawl.crawler, losses)
         self._hooks = crawl.hooks
         self._losses = losses
         self._outages = outages
@@ -72,23 +61,15 @@ class Ledger:
         self.block_redirects = BlockRedirects(crawl, retrier)
         self._targets = SharedTargets(crawl, self.block_redirects.is_block_page)
         self._policy = retrier.policy
-        self._accepted = 0
-        self._counts: Counter[Outcome] = Counter()
-        self._successors: dict[Request, Entry] = {}
-        self._failed: dict[Request, Entry] = {}
-        """The failed requests that the spider has now, and that it may queue again."""
-        self._direct: dict[Request, Entry] = {}
-        """The requests that were given to `engine.download_async`, such as items' files."""
-        self.entries: dict[Request, Entry] = {}
         self.lost_files: dict[str, Loss] | None = None
         """With a media pipeline: why each lost URL that never was in the scheduler was lost."""
         crawl.hooks.judged.append(self._judged)
 
     def open(self) -> None:
-        self._accepted = observers.queued_requests(self._crawler) or 0
+        super().open()
         observers.revise_close_reason(self._crawler, self._losses.finish_reason)
         observers.observe_requests(self._crawler, self)
-        observers.watch_retries_run_out(self._crawler, self._ran_out)
+        observers.watch_retries_run_out(self._crawler, self.ran_out)
 
     def enqueue(self, request: Request, enqueue: Callable[[Request], bool]) -> bool:
         if self._successors and (entry := self._successors.pop(request, None)):
@@ -100,21 +81,11 @@ class Ledger:
             if request.url == retried.request.url and "page_url" in retried.state:
                 FetchState(request).page_url = retried.state["page_url"]
         is_queued = enqueue(request)
-        if is_queued and retried:
-            retried.outcome = retried.loss = None
-        else:
-            self._accepted += 1
-        if not is_queued:
-            self._counts[Outcome.DUPLICATE] += 1
+        self._accept(retried, is_queued=is_queued)
         return is_queued
 
     def dequeued(self, request: Request) -> None:
-        if earlier := self.entries.get(request):  # The spider has yielded one object twice.
-            if earlier.result is None:
-                self._accepted -= 1  # The two share one entry, and so count as one.
-            else:
-                self.ended(request)
-        self.entries[request] = self._new_entry(request)
+        super().dequeued(request)
         self._targets.dequeued(request)
 
     def fetching(self, request: Request) -> None:
@@ -137,22 +108,6 @@ class Ledger:
         entry.result = result
         return result
 
-    def ended(self, request: Request) -> None:
-        entry = self.entries.get(request)
-        if entry is None or entry.result is None:
-            return
-        if isinstance(entry.result, Request) and entry.result in self._successors:
-            del self._successors[entry.result]
-            # A `request_scheduled` handler has refused it, as Scrapy's offsite filter does.
-            self._refused(entry, entry.result, Outcome.IGNORED)
-        del self.entries[request]
-        self._failed.pop(request, None)
-        if entry.has_run_out and entry.outcome is Outcome.DELIVERED:
-            entry.end(_RAN_OUT)
-        self._count(entry)
-        for hook in self._hooks.ended:
-            hook(entry)
-
     def reason_for(self, refusal: Response) -> str:
         """Say why a refusal that is on its way to the spider was not retried."""
         losses = (entry.loss for entry in self._failed.values() if entry.result is refusal)
@@ -170,20 +125,17 @@ class Ledger:
         entry.end(loss)
         self._count(entry)
 
-    def closing(self) -> None:
-        queued, counts = observers.queued_requests(self._crawler), self._counts
-        stats: dict[str, int] = {}
+    def _count_queued(self) -> int | None:
         saved = self._traits.saved_work
-        if queued is not None and not (saved and saved.failure):
-            counts[Outcome.UNFINISHED] += queued
-            stats["accepted"] = self._accepted
-            if missing := self._accepted - counts.total():
-                stats["unaccounted"] = missing
-        self._losses.report(stats.get("unaccounted", 0))
-        stats |= {each.value: n for each, n in counts.items() if n and each is not Outcome.LOST}
-        assert self._crawler.stats
-        for name, count in stats.items():
-            self._crawler.stats.set_value(f"pushback/requests/{name}", count)
+        return None if saved and saved.failure else super()._count_queued()
+
+    def _report(self, unaccounted: int) -> None:
+        self._losses.report(unaccounted)
+
+    def _close(self, entry: Entry) -> None:
+        self._count(entry)
+        for hook in self._hooks.ended:
+            hook(entry)
 
     def _new_entry(self, request: Request) -> Entry:
         entry = Entry(request)
@@ -204,7 +156,7 @@ class Ledger:
             return self.block_redirects.retry_unchecked(result.original, request.url)
         if was_check or isinstance(result, DuplicateTarget):
             ending = Outcome.DUPLICATE
-        if entry.blocked_original and ending in _NOT_FOLLOWED:
+        if entry.blocked_original and ending in NOT_FOLLOWED:
             return self.block_redirects.retry(entry.blocked_original)
         entry.end(ending)
         if entry.loss or ending is Outcome.UNFINISHED or RetryState(request).last_failure:
@@ -240,7 +192,7 @@ class Ledger:
         if entry is None or isinstance(result, Request):
             return result
         ending = self._ending(entry, result)
-        if entry.blocked_original and ending in _NOT_FOLLOWED:
+        if entry.blocked_original and ending in NOT_FOLLOWED:
             return self.block_redirects.retry(entry.blocked_original)
         entry.end(ending)
         end_fetch(request)
@@ -258,8 +210,7 @@ class Ledger:
         if enqueue(successor):
             return True
         if not is_redirect_of(successor, entry.request):
-            is_retry = successor.url == entry.request.url
-            entry.end(_DROPPED_RETRY if is_retry else Outcome.DUPLICATE)
+            entry.end(ending_of_filtered(entry.request, successor))
         elif self._targets.is_loop(successor):
             entry.end(REDIRECT_LOOP)
         elif (copy := self._targets.past_the_filter(successor)) and enqueue(copy):
@@ -291,17 +242,5 @@ class Ledger:
                 return entry
         return None
 
-    def _ran_out(self, request: Request) -> None:
-        entry = self.entries.get(request)
-        if entry is None:  # The spider has passed a copy of it.
-            copies = (each for each in self.entries.values() if has_meta_of(request, each.request))
-            entry = next((each for each in copies if each.outcome), None)
-        # In the downloader, a status that is no page is judged by whether it was asked for.
-        if entry and (entry.outcome or (entry.answer and entry.answer.verdict is Verdict.HEALTHY)):
-            entry.has_run_out = True
-
-    def _count(self, entry: Entry) -> None:
-        if entry.outcome:
-            self._counts[entry.outcome] += 1
-        if entry.outcome is Outcome.LOST and entry.loss:
-            self._losses.record(entry.first_url, entry.loss)
+    def _is_copy(self, request: Request, entry: Entry) -> bool:
+        return has_meta_of(request, entry.request)

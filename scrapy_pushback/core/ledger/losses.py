@@ -15,6 +15,10 @@ from scrapy_pushback.core.public.decisions import Decisions
 from scrapy_pushback.pacing.records import Action, Step
 from scrapy_pushback.protocol.masking import mask_url
 
+UNACCOUNTED = (
+    "The requests that were accepted and those that ended differ by %d. This is a "
+    "bug in scrapy-pushback. Please report it, with the pushback/requests/* stats."
+)
 _CAUSES_NAMED = 5
 _WITH_JOB = "To fetch them again, run the same command with -s PUSHBACK_RETRY_LOST=1."
 _WITHOUT_JOB = (
@@ -23,8 +27,21 @@ _WITHOUT_JOB = (
 )
 
 
-class Losses:
+class LossRecord:
+    def __init__(self, decisions: Decisions, tally: Tally) -> None:
+        self._decisions = decisions
+        self._tally = tally
+
+    def record(self, url: str, loss: Loss) -> None:
+        self._tally.count_loss(loss.scope, loss.cause, url)
+        self._decisions.record(loss.scope, Step(Action.LOST, loss.cause, loss.reason), Request(url))
+
+
+class Losses(LossRecord):
+    """Records losses, and also makes the crawl answer for them."""
+
     def __init__(self, crawler: Crawler, decisions: Decisions, tally: Tally) -> None:
+        super().__init__(decisions, tally)
         settings = crawler.settings
         is_limited = str(settings.get("PUSHBACK_MAX_LOST")).lower() not in {"none", ""}
         self._most = read_count(settings, "PUSHBACK_MAX_LOST") if is_limited else None
@@ -33,8 +50,6 @@ class Losses:
                 "PUSHBACK_RETRY_LOST is on, but only a job keeps lost requests. Set JOBDIR to the "
                 "directory of the crawl that lost them."
             )
-        self._decisions = decisions
-        self._tally = tally
         self._examples: dict[str, str] = {}
         self.earlier: Counter[str] = Counter()
         """What earlier runs of an unfinished job lost, by cause."""
@@ -42,10 +57,9 @@ class Losses:
         """Whether a job keeps the lost requests."""
 
     def record(self, url: str, loss: Loss) -> None:
-        self._tally.count_loss(loss.scope, loss.cause, url)
+        super().record(url, loss)
         if loss.cause not in self._examples:
             self._examples[loss.cause] = f", such as {mask_url(url)[:200]} ({loss.reason})"
-        self._decisions.record(loss.scope, Step(Action.LOST, loss.cause, loss.reason), Request(url))
 
     def finish_reason(self, reason: str) -> str:
         lost = self._tally.losses.total() + self.earlier.total()
@@ -56,12 +70,7 @@ class Losses:
         """Call before `spider_closed`, at which Scrapy stops counting errors for its monitors."""
         self._tally.close()
         if unaccounted:
-            self._decisions.say(
-                logging.ERROR,
-                "The requests that were accepted and those that ended differ by %d. This is a "
-                "bug in scrapy-pushback. Please report it, with the pushback/requests/* stats.",
-                unaccounted,
-            )
+            self._decisions.say(logging.ERROR, UNACCOUNTED, unaccounted)
         causes = self._tally.losses + self.earlier
         if not causes:
             return

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,12 +18,15 @@ from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.request.redirects import first_url
 from scrapy_pushback.core.request.state import is_our_own
 from scrapy_pushback.pacing.records import AtFault
-from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
+from scrapy_pushback.protocol.verdict import REFUSALS, Verdict
 
 TOP_SCOPES = 10
 """The counts of this many scopes, the busiest, are kept even once their paces are forgotten."""
 # Beyond this many refused pages that have yet to end, the oldest is taken to have ended.
 _MAX_OPEN_PAGES = 50_000
+
+Page = tuple[str, int]
+"""The first URL of a fetch, and the hash of its body."""
 
 
 @dataclass(slots=True)
@@ -72,8 +76,8 @@ class Tally:
         """How many scopes have been dropped from `totals`, to bound the crawl's memory."""
         self._tables = [self.totals]
         self._idle_weights: dict[str, float] = {}
-        self._open_pages: OrderedDict[tuple[str, int], list[_Refusal]] = OrderedDict()
-        """The refusals of each page that is neither served nor lost yet, by its URL and body."""
+        self._open_pages: OrderedDict[Page, list[_Refusal]] = OrderedDict()
+        """The refusals of each page that has neither been served nor been lost as a bad page."""
 
     def follow(self) -> dict[str, Counts]:
         """Return a table that gets all further counts too. Its reader empties it as it reads."""
@@ -82,18 +86,56 @@ class Tally:
 
     def count_download(self, download: Download, fault: AtFault | None) -> None:
         """Count a settled download. One that is settled again has its first count taken back."""
-        assert download.answer
+        answer, request = download.answer, download.request
+        assert answer
+        scopes = (download.route.scope, *download.route.extras)
+        is_ours = (download.is_robots or download.is_control) and is_our_own(request)
         if download.overruled:
-            self._add(download, download.overruled, -1)
-        self._add(download, download.answer, 1)
-        if download.answer.verdict in REFUSALS and not is_our_own(download.request):
-            self._note_refusal(download, download.answer, fault)
-        elif self._open_pages and download.answer.verdict is Verdict.HEALTHY:
-            self._open_pages.pop(_page_of(download), None)
+            self.count(scopes, download.overruled.verdict, -1, is_page=not is_ours)
+        self.count(scopes, answer.verdict, is_page=not is_ours)
+        if answer.verdict in REFUSALS and not is_our_own(request):
+            is_bad_page = fault is AtFault.PAGE or download.is_bad_page
+            self.page_refused(_page_of(download), scopes, answer.cause, is_bad_page=is_bad_page)
+        elif self._open_pages and answer.verdict is Verdict.HEALTHY:
+            self.page_served(_page_of(download))
+
+    def count(
+        self, scopes: Sequence[str], verdict: Verdict, amount: int = 1, *, is_page: bool = True
+    ) -> None:
+        self.downloads += amount
+        for table in self._tables:
+            for name in scopes:
+                if verdict is Verdict.HEALTHY and is_page:
+                    table[name].pages += amount
+                elif verdict in REFUSALS:
+                    table[name].refused += amount
+                else:
+                    table[name].other += amount
+
+    def page_refused(
+        self, page: Page, scopes: tuple[str, ...], cause: str, *, is_bad_page: bool = False
+    ) -> None:
+        refusal = _Refusal(clock.now(), scopes, cause, is_bad_page)
+        self._open_pages.setdefault(page, []).append(refusal)
+        if len(self._open_pages) > _MAX_OPEN_PAGES:
+            self._count_if_bad(self._open_pages.popitem(last=False)[1])
+
+    def page_served(self, page: Page) -> None:
+        self._open_pages.pop(page, None)
+
+    def blame_pages(self, is_bad_page: Callable[[str, str, list[float]], bool]) -> None:
+        """Judge each unserved page in hindsight, by its scope, its last cause and the times."""
+        for refusals in self._open_pages.values():
+            last = refusals[-1]
+            times = [each.time for each in refusals if each.cause == last.cause]
+            if is_bad_page(last.scopes[0], last.cause, times):
+                refusals[-1] = last._replace(is_the_pages_fault=True)
 
     def count_loss(self, scope: str, cause: str, url: str) -> None:
         # A URL does not tell requests with bodies apart, so those stay open until the close.
-        self._count_if_bad(self._open_pages.pop((url, hash(b"")), []))
+        page = (url, hash(b""))
+        if self._count_if_bad(self._open_pages.get(page, [])):
+            del self._open_pages[page]
         self.losses[cause] += 1
         for table in self._tables:
             table[scope].lost += 1
@@ -124,28 +166,7 @@ class Tally:
                 del self.totals[lightest]
                 self.dropped += 1
 
-    def _add(self, download: Download, answer: Answer, amount: int) -> None:
-        route, verdict = download.route, answer.verdict
-        is_ours = (download.is_robots or download.is_control) and is_our_own(download.request)
-        self.downloads += amount
-        for table in self._tables:
-            for name in (route.scope, *route.extras):
-                if verdict is Verdict.HEALTHY and not is_ours:
-                    table[name].pages += amount
-                elif verdict in REFUSALS:
-                    table[name].refused += amount
-                else:
-                    table[name].other += amount
-
-    def _note_refusal(self, download: Download, answer: Answer, fault: AtFault | None) -> None:
-        scopes = (download.route.scope, *download.route.extras)
-        is_bad_page = fault is AtFault.PAGE or download.is_bad_page
-        refusal = _Refusal(clock.now(), scopes, answer.cause, is_bad_page)
-        self._open_pages.setdefault(_page_of(download), []).append(refusal)
-        if len(self._open_pages) > _MAX_OPEN_PAGES:
-            self._count_if_bad(self._open_pages.popitem(last=False)[1])
-
-    def _count_if_bad(self, refusals: list[_Refusal]) -> None:
+    def _count_if_bad(self, refusals: list[_Refusal]) -> bool:
         """A forbidden page may have met the limiter too, and that 429 stays a refusal."""
         own_causes = {refusal.cause for refusal in refusals if refusal.is_the_pages_fault}
         for refusal in refusals:
@@ -155,7 +176,8 @@ class Tally:
                 for table in self._tables[1:]:
                     table[name].bad_pages += 1
                     table[name].bad_page_times.append(refusal.time)
+        return bool(own_causes)
 
 
-def _page_of(download: Download) -> tuple[str, int]:
+def _page_of(download: Download) -> Page:
     return first_url(download.request), hash(download.request.body)

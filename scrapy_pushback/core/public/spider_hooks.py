@@ -49,6 +49,8 @@ def _wait_in(slow_down: SlowDown) -> float | None:
 
 
 class SpiderHook:
+    failure_level = logging.ERROR
+
     def __init__(self, crawler: Crawler, decisions: Decisions, *spellings: str) -> None:
         self._crawler = crawler
         self._decisions = decisions
@@ -68,12 +70,13 @@ class SpiderHook:
         self._decisions.count(f"hook_error/{name}")
         if not self._has_failed:
             self._has_failed = True
-            logger.error(
+            logger.log(
+                self.failure_level,
                 "The spider's %s() failed, and the request goes on as if it had none. "
                 "Further failures are only counted, in the pushback/hook_error/%s stat.",
                 name,
                 name,
-                exc_info=True,  # noqa: LOG014
+                exc_info=True,
                 extra={"spider": self._crawler.spider},
             )
 

@@ -13,6 +13,7 @@ from scrapy.utils.misc import load_object
 from scrapy_pushback.adapter.components import (
     MIDDLEWARES,
     add_component,
+    enable_component,
     override,
     position,
     remove_component,
@@ -37,6 +38,17 @@ def complete_settings(settings: BaseSettings) -> None:
     add_component(settings, _SPIDER_MIDDLEWARES, BlockedMiddleware, (http_errors or 50) - 0.5)
     if load_object(settings["SCHEDULER_PRIORITY_QUEUE"]) is DownloaderAwarePriorityQueue:
         override(settings, "SCHEDULER_PRIORITY_QUEUE", DueHostQueue)
+
+
+def restore_stock(settings: BaseSettings) -> None:
+    """Put Scrapy's middlewares back where a project has listed ours in their place by hand."""
+    for ours, stock in (
+        (RobotsMiddleware, RobotsTxtMiddleware),
+        (CooperativeRetryMiddleware, RetryMiddleware),
+    ):
+        place = remove_component(settings, MIDDLEWARES, ours)
+        if place is not None and position(settings, MIDDLEWARES, stock) is None:
+            enable_component(settings, MIDDLEWARES, stock, place)
 
 
 def _add_gate(settings: BaseSettings) -> None:

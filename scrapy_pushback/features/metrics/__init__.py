@@ -5,9 +5,10 @@ from __future__ import annotations
 from importlib.util import find_spec
 
 from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.observation import Observation
 
 
-def install(core: Core) -> object:
+def install(core: Core | Observation) -> object:
     if find_spec("prometheus_client") is None:
         raise ValueError(
             "PUSHBACK_METRICS_PORT needs prometheus-client: "

@@ -16,6 +16,7 @@ from scrapy.utils.asyncio import create_looping_call
 from scrapy_pushback.adapter.runtime import run_in_thread
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
+from scrapy_pushback.core.observation import Observation
 from scrapy_pushback.decisions import Decision
 from scrapy_pushback.features.metrics.families import Families
 from scrapy_pushback.features.metrics.labels import Labels
@@ -30,9 +31,10 @@ _QUEUES_A_SECOND = 5000
 
 
 class Exporter(Collector):
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core | Observation) -> None:
         crawler = core.crawler
-        self._scopes, self._status, self._say = core.scopes, core.status, core.decisions.say
+        self._say, self._shield = core.decisions.say, core.shield
+        self._core = core if isinstance(core, Core) else None
         self._spider_name = ""
         self._labels = Labels()
         self._recent = core.tally.follow()
@@ -58,27 +60,32 @@ class Exporter(Collector):
             self._labels.offer(decision.host, pushes_back=True)
 
     def _refresh(self) -> None:
+        with self._shield:
+            self._latest = self._build().metrics()
+
+    def _build(self) -> Families:
         for name, counts in self._recent.items():
             self._labels.add(name, counts)
         self._recent.clear()
-        families = Families(self._spider_name)
-        families.add_crawl(self._status.queued, self._decisions)
-        self._count_waiting()
+        core, families = self._core, Families(self._spider_name)
+        families.add_crawl(core.status.queued if core else None, self._decisions)
+        if core:
+            self._count_waiting(core)
         for name, kind, values in self._labels.rows():
             families.add_counts(name, kind, values)
-            if name in self._scopes.paces:
-                pace = self._status.pace(name, self._waiting[name])
-                limit = self._status.learned_limit(name)
-                is_stopped = name in self._scopes.stopped
+            if core and name in core.scopes.paces:
+                pace = core.status.pace(name, self._waiting[name])
+                limit = core.status.learned_limit(name)
+                is_stopped = name in core.scopes.stopped
                 families.add_pace(name, kind, pace, limit, is_stopped=is_stopped)
-        self._latest = families.metrics()
+        return families
 
-    def _count_waiting(self) -> None:
+    def _count_waiting(self, core: Core) -> None:
         if clock.now() < self._next_count:
             return
         labelled, queues = self._labels.labelled, 0
         self._waiting.clear()
-        for route, requests in self._status.routes():
+        for route, requests in core.status.routes():
             queues += 1
             if route.extras or route.scope in labelled or route.host in labelled:
                 self._waiting.update(dict.fromkeys(labelled.keys() & route.names, requests))

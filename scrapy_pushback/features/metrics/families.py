@@ -27,6 +27,7 @@ _GAUGES = {
     "stopped": "1 while the scope's requests fail instead of waiting.",
     "bound": "1 for what sets the pace now.",
     "queued": "The requests that wait in the whole crawl.",
+    "observed": "1 if the package only observes the crawl, and 0 if it sets the pace.",
 }
 
 
@@ -41,8 +42,11 @@ class Families:
             for name, documentation in names.items()
         }
 
-    def add_crawl(self, queued: int, decisions: Mapping[tuple[str, str], int]) -> None:
-        self._add("queued", queued)
+    def add_crawl(self, queued: int | None, decisions: Mapping[tuple[str, str], int]) -> None:
+        """A crawl that is only observed has no queue of ours, and so gives None."""
+        self._add("observed", queued is None)
+        if queued is not None:
+            self._add("queued", queued)
         for (action, cause), count in decisions.items():
             self._add("decisions", count, action=action, cause=cause)
 

@@ -11,49 +11,62 @@ from scrapy.utils.asyncio import CallLaterResult, call_later, create_looping_cal
 
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.config import is_set
+from scrapy_pushback.core.observation import Observation
 from scrapy_pushback.features.report.sampler import INTERVAL, Sampler
 from scrapy_pushback.features.report.status_line import Status
+from scrapy_pushback.features.report.stock_sampler import StockSampler
 
 
-def install(core: Core) -> Reporting:
+def install(core: Core | Observation) -> Reporting:
     return Reporting(core)
 
 
 class Reporting:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core | Observation) -> None:
         crawler = core.crawler
+        self._shield = core.shield
+        self._sampler: Sampler | StockSampler
+        self._status_lines = None
+        if isinstance(core, Observation):
+            self._sampler = StockSampler(core)
+            self._log_table = self._sampler.log_table
+        else:
+            self._sampler = Sampler(core)
+            status = Status(core, self._sampler)
+            self._log_table = status.log_table
+            self._status_lines = create_looping_call(status.log_line)
         self._status_interval = crawler.settings.getfloat("LOGSTATS_INTERVAL")
-        self._sampler = Sampler(core)
-        self._status = Status(core, self._sampler)
         self._recorder = None
         if is_set(crawler.settings, "PUSHBACK_LOG"):
             from scrapy_pushback.features.report.recorder import Recorder  # noqa: PLC0415
 
             self._recorder = Recorder(core, self._sampler)
         self._timer: CallLaterResult | None = None
-        self._status_lines = create_looping_call(self._status.log_line)
         crawler.signals.connect(self._spider_opened, signals.spider_opened)
         crawler.signals.connect(self._spider_closed, signals.spider_closed)
 
     def _spider_opened(self, spider: Spider) -> None:
         if self._recorder:
-            self._recorder.start(spider)
+            with self._shield:
+                self._recorder.start(spider)
         self._tick()
-        if self._status_interval > 0:
+        if self._status_lines and self._status_interval > 0:
             self._status_lines.start(self._status_interval, now=False)
 
     def _tick(self) -> None:
         # A looping call would correct for lateness, by which the sampler detects a busy loop.
         self._timer = call_later(INTERVAL, self._tick)
-        self._sampler.tick()
-        if self._recorder:
-            self._recorder.tick()
+        with self._shield:
+            self._sampler.tick()
+            if self._recorder:
+                self._recorder.tick()
 
     def _spider_closed(self, reason: str) -> None:
         if self._timer:
             self._timer.cancel()
-        if self._status_lines.running:
+        if self._status_lines and self._status_lines.running:
             self._status_lines.stop()
-        if self._recorder:
-            self._recorder.end(reason)
-        self._status.log_table()
+        with self._shield:
+            if self._recorder:
+                self._recorder.end(reason)
+            self._log_table()

@@ -137,6 +137,11 @@ class History:
         query = "SELECT * FROM decisions WHERE host = ? AND action = ? ORDER BY rowid"
         return (Event(*row[:-1]) for row in self._db.execute(query, (host, action)))
 
+    def findings(self) -> Iterator[Event]:
+        """Yield what observing found, in the order in which it was said."""
+        query = "SELECT * FROM decisions WHERE action = 'finding' ORDER BY rowid"
+        return (Event(*row[:-1]) for row in self._db.execute(query))
+
     def causes(self, action: str) -> Iterator[tuple[str, int]]:
         """Yield the causes of the "lost" or the "skipped" requests, the commonest first."""
         query = (

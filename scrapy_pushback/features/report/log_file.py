@@ -39,7 +39,8 @@ class BadLog(Exception):
 class LogWriter:
     """Appends whole lines in small batches, so that a kill can tear only the last."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, error_level: int = logging.ERROR) -> None:
+        self._error_level = error_level
         self._path = path.absolute()
         self._lines: list[str] = []
         self._is_failing = False
@@ -64,7 +65,8 @@ class LogWriter:
             self._append("\n".join([*lines, ""]).encode())
         except OSError as error:
             if not self._is_failing:
-                logger.error("The crawl goes on, but PUSHBACK_LOG is losing records: %s", error)
+                message = "The crawl goes on, but PUSHBACK_LOG is losing records: %s"
+                logger.log(self._error_level, message, error)
             self._is_failing = self._may_be_torn = True
 
     def _append(self, data: bytes) -> None:

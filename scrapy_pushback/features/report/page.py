@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from html import escape
 from importlib.resources import files
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 
 from scrapy_pushback.features.report import comparison
 from scrapy_pushback.features.report.chart import Chart
@@ -129,6 +130,7 @@ def _details(history: History) -> Iterator[str]:
     yield f'<p class="note">{escape(describe_runs(history))}</p>\n'
     yield from _losses(history)
     yield from _totals(history)
+    yield from _findings(history)
     yield from _waiting(history)
     yield from _hosts(history)
     yield from _requests(history, "lost", "Lost requests")
@@ -164,6 +166,22 @@ def _totals(history: History) -> Iterator[str]:
     yield "</dl>\n"
     for sentence in bottlenecks(islice(history.hosts(), TOP_HOSTS)):
         yield f'<p class="finding">{escape(sentence)}</p>\n'
+
+
+def _findings(history: History) -> Iterator[str]:
+    index = -1
+    for index, (host, findings) in enumerate(groupby(history.findings(), attrgetter("host"))):
+        if index == 0:
+            yield "<h2>What observing found</h2>"
+        elif index == TOP_HOSTS:
+            yield "<details><summary>More hosts</summary>"
+        yield f"<h3>{escape(host)}</h3><ul>"
+        for finding in findings:
+            text = escape(finding.reason)
+            yield f"<li><code>{text}</code>" if finding.cause == "setting" else f"<li>{text}"
+        yield "</ul>\n"
+    if index >= TOP_HOSTS:
+        yield "</details>\n"
 
 
 def _waiting(history: History) -> Iterator[str]:

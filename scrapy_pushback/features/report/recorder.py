@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import zlib
@@ -16,10 +17,11 @@ from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.config import bad_setting, read_flag
 from scrapy_pushback.core.ledger.tally import Counts
+from scrapy_pushback.core.observation import Observation
 from scrapy_pushback.decisions import Decision
-from scrapy_pushback.features.report.hints import settings_in_the_way
 from scrapy_pushback.features.report.log_file import BadLog, LogWriter
 from scrapy_pushback.features.report.sampler import Sampler
+from scrapy_pushback.features.report.stock_sampler import StockSampler
 from scrapy_pushback.signals import decision_made
 
 # A chart has a fixed width, so samples can be further apart as the crawl gets longer.
@@ -32,11 +34,12 @@ _PLACEHOLDER = re.compile(r"%\((\w+)\)[-#0 +]*\d*(?:\.\d+)?[a-zA-Z]")
 
 
 class Recorder:
-    def __init__(self, core: Core, sampler: Sampler) -> None:
+    def __init__(self, core: Core | Observation, sampler: Sampler | StockSampler) -> None:
         crawler = core.crawler
-        self._core = core
+        self._is_observed = isinstance(core, Observation)
         self._sampler = sampler
-        self._log = _open_log(crawler.settings, crawler.spider)
+        level = logging.WARNING if self._is_observed else logging.ERROR
+        self._log = _open_log(crawler.settings, crawler.spider, level)
         self._recent = core.tally.follow()
         self._began = self._sampled = clock.now()
         crawler.signals.connect(self._add_decision, decision_made)
@@ -53,7 +56,8 @@ class Recorder:
             job=bool(job),
             # A hash tells one job from another, and keeps the machine's paths out of the log.
             job_id=f"{zlib.crc32(os.fsencode(os.path.abspath(job))):08x}" if job else None,
-            retry_lost=read_flag(spider.settings, "PUSHBACK_RETRY_LOST"),
+            retry_lost=not self._is_observed and read_flag(spider.settings, "PUSHBACK_RETRY_LOST"),
+            observed=self._is_observed,
         )
         self._log.flush()
 
@@ -92,12 +96,7 @@ class Recorder:
         self._sampled = now
 
     def _add_pace(self, host: str, counts: Counts, now: float) -> None:
-        pace, site = self._sampler.paces_of(host)
-        floor = max(pace.limits.delay, site.robots_delay) if pace and site else 0.0
-        limit = self._core.status.learned_limit(host)
-        settings = {
-            name: settings_in_the_way(name, host, pace, self._core.config) for name in counts.waited
-        }
+        gap, floor, limit, settings = self._sampler.reading(host, counts.waited)
         self._log.add(
             "pace",
             now,
@@ -108,7 +107,7 @@ class Recorder:
             refused=counts.refused,
             other=max(counts.other, 0),
             bad_pages=[round(time, 3) for time in counts.bad_page_times],
-            gap=_rounded(self._sampler.gap_of(host)),
+            gap=_rounded(gap),
             floor=_rounded(floor),
             limit=limit and _rounded(limit),
             waited={name: _rounded(seconds) for name, seconds in counts.waited.items()},
@@ -120,7 +119,7 @@ def _rounded(value: float) -> float:
     return round(min(value, 1e12), 5)  # JSON cannot hold infinity.
 
 
-def _open_log(settings: BaseSettings, spider: Spider | None) -> LogWriter:
+def _open_log(settings: BaseSettings, spider: Spider | None, error_level: int) -> LogWriter:
     """Turn PUSHBACK_LOG into an open log, or into an error that says what is wrong with it."""
     value = settings["PUSHBACK_LOG"]
     if not isinstance(value, (str, os.PathLike)) or str(value).lower() in {"true", "1", "-"}:
@@ -131,7 +130,7 @@ def _open_log(settings: BaseSettings, spider: Spider | None) -> LogWriter:
         path = Path(_expand(os.fspath(value), spider, time)).expanduser()
         if setting := _other_use(path, settings, spider, time):
             raise BadLog(f"{setting} names the same file")
-        return LogWriter(path)
+        return LogWriter(path, error_level)
     except (OSError, AttributeError, TypeError, ValueError, BadLog) as error:
         problem = getattr(error, "strerror", None) or error
         raise bad_setting("PUSHBACK_LOG", value, f"{_WANTED} ({problem})") from None

@@ -6,15 +6,16 @@ Sampling adds nothing to the cost of a request, and it shows a long wait before 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from scrapy_pushback.adapter.engine import active_requests
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.public.status import Bound
 from scrapy_pushback.core.scopes.route import Route
-from scrapy_pushback.pacing.pace import HostPace
+from scrapy_pushback.features.report.hints import settings_in_the_way
 
 INTERVAL = 0.25
 MAX_SAMPLED = 250
@@ -29,6 +30,16 @@ _OVERDUE = 0.02
 # this share of a CPU since the last tick.
 _LATE_TICK = 0.05
 _BUSY_SHARE = 0.9
+
+
+class PaceReading(NamedTuple):
+    """What the decision log says of a scope's pace."""
+
+    gap: float
+    floor: float
+    limit: float | None
+    settings: dict[str, str | None]
+    """The user's settings that are in the way, by bound."""
 
 
 class Sampler:
@@ -88,10 +99,15 @@ class Sampler:
         sampled = {route.scope for route in islice(self._routes(), MAX_SAMPLED)}
         return self._status.count_waiting_slots() - len(sampled)
 
-    def paces_of(self, name: str) -> tuple[HostPace | None, HostPace | None]:
-        """Return the pace of a scope and that of its hostname, which differ only for a slot."""
-        paces = self._scopes.paces
-        return paces.get(name), paces.get(self._host_of(name))
+    def reading(self, name: str, bounds: Iterable[str]) -> PaceReading:
+        # The pace of a scope and that of its hostname differ only for a slot.
+        pace, site = self._scopes.paces.get(name), self._scopes.paces.get(self._host_of(name))
+        return PaceReading(
+            self.gap_of(name),
+            max(pace.limits.delay, site.robots_delay) if pace and site else 0.0,
+            self._status.learned_limit(name),
+            {each: settings_in_the_way(each, name, pace, self._core.config) for each in bounds},
+        )
 
     def gap_of(self, name: str) -> float:
         """Return a scope's gap now, or the last one seen if the scope has been forgotten."""

@@ -14,7 +14,7 @@ from scrapy_pushback.core.public.status import Bound, PaceStatus
 from scrapy_pushback.core.scopes.registry import Scopes
 from scrapy_pushback.features.report.hints import setting_behind, settings_in_the_way
 from scrapy_pushback.features.report.sampler import SET_BY_THE_CRAWL, Sampler
-from scrapy_pushback.features.report.table import HostRow, host_table, loss_lines, stop_lines
+from scrapy_pushback.features.report.table import HostRow, closing_table
 from scrapy_pushback.features.report.words import bound_words, counted, duration, pace_words
 
 _SCOPES_NAMED = 3
@@ -46,15 +46,8 @@ class Status:
         self._logged_at, self._tracker = now, self._tally.downloads
 
     def log_table(self) -> None:
-        tally, losses, stopped = self._tally, self._tally.losses, self._scopes.stopped
-        if rows := [self._row(name) for name in tally.busiest()]:
-            lines = [
-                *loss_lines(losses.total(), losses.most_common()),
-                *stop_lines(len(stopped), stopped.items()),
-                "Top hosts:",
-                *host_table(rows, len(tally.totals) + tally.dropped),
-            ]
-            self._say(logging.INFO, "%s", "\n".join(lines))
+        if rows := [self._row(name) for name in self._tally.busiest()]:
+            self._say(logging.INFO, "%s", closing_table(self._tally, rows, self._scopes.stopped))
 
     def _queue(self, waiting: dict[str, Bound], now: float) -> str:
         if not self._core.dispatch.queues:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 
 from scrapy_pushback.features.report import comparison
 from scrapy_pushback.features.report.history import History
@@ -59,6 +60,7 @@ def _details(history: History) -> Iterator[str]:
     if history.scope_count:
         yield ""
         yield from host_table(list(islice(history.hosts(), TOP_HOSTS)), history.scope_count)
+    yield from _findings(history)
     if waits := history.waits():
         yield "\nWhere the waiting went:"
         total = sum(seconds for _, seconds in waits)
@@ -67,6 +69,15 @@ def _details(history: History) -> Iterator[str]:
     if skipped := list(history.causes("skipped")):
         yield "\nNot fetched, and not lost:"
         yield from (f"{count:>6,}  {cause_words(cause)}" for cause, count in skipped)
+
+
+def _findings(history: History) -> Iterator[str]:
+    for index, (host, findings) in enumerate(groupby(history.findings(), attrgetter("host"))):
+        if index == TOP_HOSTS:
+            yield "and more hosts; -o report.html lists all"
+            break
+        yield f"\n{host}:"
+        yield from (f"  {finding.reason}" for finding in findings)
 
 
 def _losses(history: History) -> Iterator[str]:

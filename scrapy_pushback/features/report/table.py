@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from scrapy_pushback.core.ledger.tally import TOP_SCOPES
+from scrapy_pushback.core.ledger.tally import TOP_SCOPES, Tally
 from scrapy_pushback.features.report.words import bound_words, cause_words, counted, pace_words
 
 TOP_HOSTS = TOP_SCOPES
@@ -49,6 +49,16 @@ def stop_lines(stopped: int, reasons: Iterable[tuple[str, str]]) -> list[str]:
     if stopped > len(lines):
         lines.append(f"Stopped {counted(stopped - len(lines), 'more host')}.")
     return lines
+
+
+def closing_table(tally: Tally, rows: Sequence[HostRow], stopped: Mapping[str, str]) -> str:
+    lines = [
+        *loss_lines(tally.losses.total(), tally.losses.most_common()),
+        *stop_lines(len(stopped), stopped.items()),
+        "Top hosts:",
+        *host_table(rows, len(tally.totals) + tally.dropped),
+    ]
+    return "\n".join(lines)
 
 
 def host_table(rows: Sequence[HostRow], hosts: int) -> list[str]:

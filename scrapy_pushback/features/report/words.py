@@ -7,6 +7,7 @@ _BOUNDS = {
     "fixed_delay": "the fixed delay",
     "start_delay": "the start delay",
     "latency": "latency",
+    "autothrottle": "AutoThrottle",
     "concurrency": "the host's concurrency",
     "learned_limit": "a learned limit",
     "learned_concurrency": "a learned connection cap",
