@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime, timezone
 from typing import NamedTuple
 
-from scrapy_pushback.features.report.runs import Crawl, Run, Timeline
+from scrapy_pushback.features.report.runs import CrawlRuns, Run, Timeline
 from scrapy_pushback.features.report.words import bound_words, cause_words, counted, duration
 
 RUN_HEADINGS = (
@@ -76,13 +76,13 @@ class Totals(NamedTuple):
         )
 
 
-def side_by_side(crawls: Iterable[Crawl]) -> list[Totals]:
+def side_by_side(crawls: Iterable[CrawlRuns]) -> list[Totals]:
     """Return a row for each of a spider's runs, the oldest first."""
     runs = sorted((run for crawl in crawls for run in crawl.runs), key=lambda run: run.number)
     return [Totals.of([run], [run]) for run in runs]
 
 
-def ranking(spiders: Mapping[str, list[Crawl]]) -> list[Totals]:
+def ranking(spiders: Mapping[str, list[CrawlRuns]]) -> list[Totals]:
     """Only the latest crawl counts, or a spider that runs often would seem to lose the most."""
     latest = (crawls[-1] for crawls in spiders.values())
     rows = (Totals.of(crawl.runs, crawl.runs_with_open_losses) for crawl in latest)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from scrapy_pushback.core.scopes.names import kind_of
 from scrapy_pushback.features.report.loader import Loader
 from scrapy_pushback.features.report.log_file import BadLog
-from scrapy_pushback.features.report.runs import Crawl, crawls_by_spider
+from scrapy_pushback.features.report.runs import CrawlRuns, crawls_by_spider
 from scrapy_pushback.features.report.table import HostRow
 
 # When a query has a single max(), SQLite takes its bare columns from the row with that maximum.
@@ -158,7 +158,7 @@ class History:
         """
         return (Event(*row[:-1]) for row in self._db.execute(query, (action, action)))
 
-    def _choose_crawl(self, spider: str | None, number: int | None) -> Crawl | None:
+    def _choose_crawl(self, spider: str | None, number: int | None) -> CrawlRuns | None:
         if not self._loaded:
             raise BadLog("There is no line that this release can read.")
         if not self.spiders:
@@ -175,7 +175,7 @@ class History:
                 return crawl
         raise BadLog(f"There is no run {number}. The last is run {crawls[-1].runs[-1].number}.")
 
-    def _sum_up(self, crawl: Crawl | None) -> None:
+    def _sum_up(self, crawl: CrawlRuns | None) -> None:
         shown, with_losses = set(self.runs), set(crawl.runs_with_open_losses if crawl else ())
         self._db.execute("CREATE TABLE shown (run PRIMARY KEY, number, has_open_losses)")
         self._db.executemany(

@@ -39,7 +39,7 @@ class Run:
     """The seconds that its scopes waited, by what they waited for."""
 
 
-class Crawl:
+class CrawlRuns:
     """The runs that share one piece of work: those of a resumed job, or a fleet's workers.
 
     Only these are ever added up. Most crawls are a single run.
@@ -69,11 +69,11 @@ class Crawl:
         return never_kept + self.runs[retry:]
 
 
-def crawls_by_spider(runs: Iterable[Run]) -> dict[str, list[Crawl]]:
+def crawls_by_spider(runs: Iterable[Run]) -> dict[str, list[CrawlRuns]]:
     """Number each spider's runs and group them. Its crawl with the latest run comes last."""
-    spiders: defaultdict[str, list[Crawl]] = defaultdict(list)
+    spiders: defaultdict[str, list[CrawlRuns]] = defaultdict(list)
     numbers: Counter[str] = Counter()
-    latest: dict[tuple[str, bool], Crawl] = {}
+    latest: dict[tuple[str, bool], CrawlRuns] = {}
     for run in sorted(runs, key=lambda run: run.began):
         numbers[run.spider] += 1
         run.number = numbers[run.spider]
@@ -81,7 +81,7 @@ def crawls_by_spider(runs: Iterable[Run]) -> dict[str, list[Crawl]]:
         if crawl and crawl.goes_on_in(run):
             crawl.add(run)
         else:
-            crawl = latest[run.spider, run.is_observed] = Crawl(run)
+            crawl = latest[run.spider, run.is_observed] = CrawlRuns(run)
             spiders[run.spider].append(crawl)
     for crawls in spiders.values():
         crawls.sort(key=lambda crawl: crawl.runs[-1].number)
