@@ -76,7 +76,7 @@ class Dispatch:
             turns.latest = clock.now()
 
     def end_turn(self, request: Request) -> None:
-        blockers = self._turn_of.pop(request, [])
+        blockers = self._turn_of.pop(request, ())
         for blocker in blockers:
             self._turns[blocker].count -= 1
             if not self._turns[blocker].count:
@@ -160,6 +160,11 @@ class Dispatch:
         """Return when a queued request would find the gate open, and what it waits for."""
         if not route.host:
             return route.not_before, ("", route.not_before)
+        # Just after a request has been handed out, this is all that has to be looked at.
+        if turns := self._turns.get((route.scope, None)):
+            behind = self._scopes[route.scope].due_behind(turns.count, turns.latest)
+            if behind > now:
+                return behind, (route.scope, None)
         route = self._router.complete(route)
         if self._scopes.unavailable(route, now):
             return now, (route.scope, None)
@@ -169,11 +174,7 @@ class Dispatch:
         if turns := self._turns.get((route.host, FLOOR)):
             behind = turns.latest + self._scopes[route.host].robots_delay
             if behind > due:
-                due, blocker = behind, (route.host, FLOOR)
-        if turns := self._turns.get((route.scope, None)):
-            behind = self._scopes[route.scope].due_behind(turns.count, turns.latest)
-            if behind > due:
-                return behind, (route.scope, None)
+                return behind, (route.host, FLOOR)
         return due, blocker
 
     def _review(self, scope: str) -> None:

@@ -41,10 +41,6 @@ class _WaitList:
     """A heap of routes, each with its ticket."""
     due: float = math.inf
 
-    @property
-    def first(self) -> Route:
-        return self.routes[0][1]
-
 
 class ReadyQueue:
     def __init__(
@@ -95,7 +91,7 @@ class ReadyQueue:
         now = clock.now()
         if not (may_reuse and self._found and now - self._found_at < _FRESH):
             self._found, self._found_at = self._find(now), now
-        return self._found.first if self._found else None
+        return self._found.routes[0][1] if self._found else None
 
     def take(self) -> bool:
         """Count a request out of the route that was just found. Return whether it has more."""
@@ -123,12 +119,13 @@ class ReadyQueue:
         # A check can announce a stop, and whoever hears of that may change these lists.
         for waiting in list(lists.values()):
             if waiting.routes and waiting.due > now:
-                due, blocker = self._check(waiting.first, now)
+                due, blocker = self._check(waiting.routes[0][1], now)
                 due = max(due, now) if blocker == waiting.blocker else now
                 if due < waiting.due:
                     self._place(waiting, due)
                     earliest = min(earliest, due)
-        self._wake_at(earliest, now)
+        if earliest < math.inf:
+            self._wake_at(earliest, now)
 
     def review_all(self) -> None:
         """Look again at every route, once the code that is running now has ended."""
@@ -151,9 +148,10 @@ class ReadyQueue:
                 heapq.heappop(self._heap)
                 continue
             if place > now:
-                self._wake_at(place, now)
+                if place < self._alarm_at:
+                    self._wake_at(place, now)
                 break
-            due, blocker = self._check(waiting.first, now)
+            due, blocker = self._check(waiting.routes[0][1], now)
             if due <= now:
                 return waiting
             if blocker == waiting.blocker:
