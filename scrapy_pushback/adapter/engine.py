@@ -26,6 +26,13 @@ def wake_engine(crawler: Crawler) -> None:
         slot.nextcall.schedule()
 
 
+def run_engine(crawler: Crawler) -> None:
+    """Wake the engine at once, which spares a turn of the event loop. Only a timer may do this."""
+    slot = engine_of(crawler)._slot
+    if slot is not None and slot.closing is None:
+        slot.nextcall()
+
+
 def is_closing(crawler: Crawler) -> bool:
     """Whether the spider has begun to close. Scrapy has a signal only for the end of that."""
     slot = engine_of(crawler)._slot

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from scrapy import Request
 from twisted.internet.defer import Deferred
@@ -54,7 +54,8 @@ class Dispatch:
 
     def new_queue(self) -> ReadyQueue:
         """Return the ready queue for one of the scheduler's queues."""
-        self.queues.append(ReadyQueue(self._check, self.wake))
+        alarm = partial(engine.run_engine, self._crawler)
+        self.queues.append(ReadyQueue(self._check, self.wake, alarm=alarm))
         self._parking.most_scheduled = _MOST_PARKED
         return self.queues[-1]
 

@@ -44,15 +44,21 @@ class _WaitList:
 
 class ReadyQueue:
     def __init__(
-        self, check: Check, wake: Callable[[], None], cleared: Callable[[str], None] | None = None
+        self,
+        check: Check,
+        wake: Callable[[], None],
+        cleared: Callable[[str], None] | None = None,
+        *,
+        alarm: Callable[[], None] | None = None,
     ) -> None:
-        """`wake` is called when `next_route` may have one to return.
+        """`wake` is called when `next_route` may have one to return, or `alarm` if a timer says so.
 
         `cleared` is given each scope that has stopped blocking anything here.
         """
         self._cleared = cleared
         self._check = check
         self._wake = wake
+        self._on_alarm = alarm or wake
         self._heap: list[tuple[float, int, _WaitList]] = []
         self._order = itertools.count()
         self._lists: dict[str, dict[Hashable, _WaitList]] = {}
@@ -196,4 +202,4 @@ class ReadyQueue:
 
     def _ring(self) -> None:
         self._alarm, self._alarm_at = None, math.inf
-        self._wake()
+        self._on_alarm()
