@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import secrets
 import time
 from collections import deque
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 from scrapy.utils.asyncio import CallLaterResult, call_later
 
 _EPOCH = time.time() - time.monotonic()
+_HAS_BOOT_CLOCK = hasattr(time, "CLOCK_BOOTTIME")
 # Seconds between two looks at the event loop, and the lateness that counts as a stall.
 _TICK = 0.02
 _LEAST_STALL = 0.01
@@ -21,6 +26,23 @@ def now() -> float:
 def drift() -> float:
     """Return how far the wall clock is ahead of `now()`, as it is after the machine has slept."""
     return time.time() - now()
+
+
+def uptime() -> tuple[str, float]:
+    """Return the name of a clock that nobody can set, and its seconds.
+
+    On Linux all processes have that clock in common until the machine is restarted, and it runs
+    on while the machine sleeps. Elsewhere it is this process's own.
+    """
+    name = _boot_id()
+    return name, time.clock_gettime(time.CLOCK_BOOTTIME) if _HAS_BOOT_CLOCK else time.monotonic()
+
+
+@cache
+def _boot_id() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return secrets.token_hex(8)
 
 
 class LagMonitor:

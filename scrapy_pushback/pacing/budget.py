@@ -7,6 +7,9 @@ connection can take longer than the margin to arrive, so it counts from its answ
 
 A window of a few seconds is also spread evenly, since many limiters allow no burst. A longer
 one is spent at whatever pace the host otherwise allows, so that it slows no short crawl.
+
+The limit may be edited while the server goes on counting. So a budget also keeps a *history* of
+when it sent, from which a window of a new length is filled.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 from scrapy_pushback.pacing.codec import COUNT, NUMBER, row, sequence
@@ -28,7 +32,16 @@ _TIMER_SLACK = 0.004
 _STEPS = 128
 # Seconds by which a time may have moved on its way to Redis's clock and back.
 _CLOCK_ERROR = 0.005
+# The history may put a request later than it was sent, by up to this share of its age.
+_HISTORY_ERROR = 1 / 8
+_LEAST_HISTORY = 31 * 86_400
+_THIN_EVERY = 16
+_SAVED_HISTORY = row(sequence(COUNT), sequence(COUNT))
+"""The milliseconds from each time to the next, and the counts."""
 _SAVED_WINDOWS = sequence(row(COUNT, NUMBER, sequence(NUMBER), sequence(COUNT)))
+
+_Counts = list[tuple[float, int]]
+"""Times in rising order, each with a number of requests."""
 
 
 class Rate(NamedTuple):
@@ -50,6 +63,18 @@ class _SlidingWindow:
         """The seconds to which expiries are rounded, or 0 while they are kept exactly."""
         return self.rate.seconds / _STEPS if max(self.rate.requests, self.used) > _STEPS else 0.0
 
+    @property
+    def margin(self) -> float:
+        return min(self.rate.seconds * _MARGIN_SHARE, _LONGEST_MARGIN)
+
+    @property
+    def entries(self) -> _Counts:
+        return list(zip(self.expiries, self.counts, strict=True))
+
+    def fill(self, entries: _Counts) -> None:
+        self.expiries, self.counts = [each[0] for each in entries], [each[1] for each in entries]
+        self.used = sum(self.counts)
+
     def due(self) -> float:
         excess = self.used - self.rate.requests
         for expiry, count in zip(self.expiries, self.counts, strict=True):
@@ -61,7 +86,7 @@ class _SlidingWindow:
 
     def expiry(self, sent: float, arrived_by: float) -> float:
         seconds, step = self.rate.seconds, self.step
-        moment = max(arrived_by, sent + min(seconds * _MARGIN_SHARE, _LONGEST_MARGIN)) + seconds
+        moment = max(arrived_by, sent + self.margin) + seconds
         return math.ceil(moment / step) * step if step else moment
 
     def add(self, expiry: float, count: int = 1) -> None:
@@ -110,8 +135,9 @@ class _SlidingWindow:
 class Budget:
     def __init__(self, rates: Iterable[Rate]) -> None:
         self._windows = [_SlidingWindow(rate) for rate in rates]
-        self._carried: list[_SlidingWindow] = []
-        """A longer window that was loaded. It binds others, so our requests count in it too."""
+        self._history: _Counts = []
+        self.longest_window = max(window.rate.seconds for window in self._windows)
+        """In seconds, of this limit or of any that it was edited from."""
         spread = (w.rate for w in self._windows if w.rate.seconds <= _LONGEST_SPREAD)
         self._spacing = max((s * (1 + _MARGIN_SHARE) / n for n, s in spread), default=0.0)
         self._next_send = 0.0
@@ -130,22 +156,21 @@ class Budget:
     def due(self) -> float:
         return max(self._next_send, self.renews_at)
 
-    @property
-    def longest_window(self) -> float:
-        return max(window.rate.seconds for window in self._windows + self._carried)
-
     def usage(self, now: float) -> list[tuple[int, int, float]]:
         """Return the requests in each window, the most that it may hold, and its seconds."""
         return [(sum(w.counts[bisect_right(w.expiries, now) :]), *w.rate) for w in self._windows]
 
     def is_unused(self, now: float) -> bool:
-        return not any(w.expiries and w.expiries[-1] > now for w in self._windows + self._carried)
+        return not any(w.expiries and w.expiries[-1] > now for w in self._windows)
 
     def spend(self, now: float, arrives_by: float = 0.0) -> None:
         """Count a request that is sent now, and that may take until `arrives_by` to arrive."""
-        for window in self._windows + self._carried:
+        for window in self._windows:
             window.drop_expired(now)
             window.add(window.expiry(now, arrives_by))
+        self._history.append((max(now, self._last_send), 1))
+        if len(self._history) % _THIN_EVERY == 0:
+            self._history = _thinned(self._history, max(self.longest_window, _LEAST_HISTORY))
         # Timers fire a little late. Without making up for it, a fast limit is never reached.
         slack = min(_TIMER_SLACK, self._spacing / 2)
         is_on_time = now - self._next_send <= slack
@@ -161,36 +186,108 @@ class Budget:
 
     def dump(self, shift: float = 0.0) -> dict[str, Any]:
         """Return what is spent, as JSON values with `shift` added to each time. It is stored."""
-        windows = [window.dump(shift) for window in self._windows + self._carried]
-        return {"next_send": self._next_send + shift, "windows": windows}
+        times = [0, *(round((sent + shift) * 1000) for sent, _ in self._history)]
+        return {
+            "next_send": self._next_send + shift,
+            "windows": [window.dump(shift) for window in self._windows],
+            "history": [[b - a for a, b in pairwise(times)], [n for _, n in self._history]],
+            "longest_window": self.longest_window,
+        }
 
     def copy(self) -> Budget:
-        return Budget.from_saved(self.dump())
+        copy = Budget(window.rate for window in self._windows)
+        copy.merge(self)
+        return copy
 
     @classmethod
     def from_saved(cls, saved: Any, shift: float = 0.0) -> Budget:
         """Return the budget that a `dump` describes. A damaged one raises ValueError."""
-        budget = cls(window.rate for window in _read_windows(saved, shift))
-        budget.load(saved, shift)
+        windows = _read_windows(saved, shift)
+        budget = cls(window.rate for window in windows)
+        budget._windows = windows
+        budget._next_send = NUMBER.load(saved.get("next_send"), 0) + shift
+        budget.longest_window = NUMBER.load(saved.get("longest_window", budget.longest_window), 0)
+        if "history" in saved:
+            steps, counts = _SAVED_HISTORY.load(saved["history"], 0)
+            times = (milliseconds / 1000 + shift for milliseconds in accumulate(steps))
+            budget._history = list(zip(times, counts, strict=True))
+        else:
+            budget._history = _history_in(windows, budget._next_send)
         return budget
 
     def load(self, saved: Any, shift: float = 0.0) -> None:
         """Replace what is spent by a `dump`, with `shift` added to each time. ``{}`` empties it.
 
-        The limit may have changed since. Each window then counts the requests of the saved
-        window that is nearest to it in length. A damaged form raises ValueError.
+        A damaged form raises ValueError.
         """
-        found = [] if saved == {} else _read_windows(saved, shift)
-        self._next_send = NUMBER.load(saved.get("next_send"), 0) + shift if found else 0.0
+        other = None if saved == {} else Budget.from_saved(saved, shift)
         self._windows = [_SlidingWindow(window.rate) for window in self._windows]
-        self._carried = []
-        for window in self._windows if found else ():
-            length = window.rate.seconds
-            old = min(found, key=lambda w: (w.rate.seconds < length, abs(w.rate.seconds - length)))
-            window.expiries = [expiry + (length - old.rate.seconds) for expiry in old.expiries]
-            window.counts, window.used = list(old.counts), old.used
-        longer = [w for w in found if w.used and w.rate.seconds > self.longest_window]
-        self._carried = sorted(longer, key=lambda w: w.rate.seconds)[-1:]
+        self._history, self._next_send = [], 0.0
+        if other:
+            self.merge(other)
+
+    def merge(self, other: Budget) -> None:
+        """Take in another copy of the budget, which may know of more and have another limit."""
+        by_length = {window.rate.seconds: window for window in other._windows}
+        for window in self._windows:
+            same = by_length.get(window.rate.seconds)
+            entries = same.entries if same else other._entries_for(window.rate)
+            window.fill(_fuller(window.entries, entries))
+        self._history = _fuller(self._history, other._history)
+        self.longest_window = max(self.longest_window, other.longest_window)
+        is_alike = other._spacing == self._spacing
+        next_send = other._next_send if is_alike else other._last_send + self._spacing
+        self._next_send = max(self._next_send, next_send)
+
+    @property
+    def _last_send(self) -> float:
+        return self._history[-1][0] if self._history else 0.0
+
+    def _entries_for(self, rate: Rate) -> _Counts:
+        """Return what a window of another length would hold."""
+        empty = _SlidingWindow(rate)
+        entries = ((empty.expiry(sent, 0.0), count) for sent, count in self._history)
+        return [entry for entry in entries if entry[0] > self._last_send]
+
+
+def _fuller(one: _Counts, other: _Counts) -> _Counts:
+    """Return counts that have, after any moment, as many requests as the fuller of two has.
+
+    The two are copies that have most of their requests in common, so they can't be added up.
+    """
+    if not one or one == other:
+        return list(other)
+    sides = [(*entry, side) for side, entries in enumerate((one, other)) for entry in entries]
+    merged: _Counts = []
+    totals, counted = [0, 0], 0
+    for moment, entries in groupby(sorted(sides, reverse=True), key=lambda each: each[0]):
+        for _, count, side in entries:
+            totals[side] += count
+        if max(totals) > counted:
+            merged.append((moment, max(totals) - counted))
+            counted = max(totals)
+    return merged[::-1]
+
+
+def _thinned(history: _Counts, longest: float) -> _Counts:
+    """Count the requests of each step at the last of them. Steps double in length with age."""
+    now = history[-1][0]
+    steps: dict[tuple[int, int], tuple[float, int]] = {}
+    for sent, count in history:
+        if now - sent < longest + _LONGEST_MARGIN:
+            power = math.floor(math.log2(max(now - sent, _CLOCK_ERROR) * _HISTORY_ERROR))
+            key = power, math.floor(sent / 2.0**power)
+            steps[key] = sent, count + steps.get(key, (0.0, 0))[1]
+    return list(steps.values())
+
+
+def _history_in(windows: list[_SlidingWindow], next_send: float) -> _Counts:
+    """Release 0.2 kept no history. A rounded expiry can put a request after the last one sent."""
+    history: _Counts = []
+    for window in windows:
+        length = window.rate.seconds + window.margin
+        history = _fuller(history, [(min(e - length, next_send), n) for e, n in window.entries])
+    return history
 
 
 def _read_windows(saved: Any, shift: float) -> list[_SlidingWindow]:

@@ -30,6 +30,7 @@ Time. The test is an asyncio task, and `time.time`, `time.monotonic` and `time.s
     web.clock.skip(86_400)                           # a day passes before the next run
     web.clock.jump(-3600)                            # the wall clock is set back
     web.clock.restart()                              # the package notices, as a new process would
+    web.clock.suspend(7200); web.clock.reboot()      # the machine sleeps, or starts anew
     running = Crawl(urls); await asyncio.sleep(30)   # look at running.spider in mid-crawl
     shutil.copytree(path, other)                     # the job as SIGKILL would leave it now
     running.stop(); spider = await running

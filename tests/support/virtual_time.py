@@ -32,6 +32,8 @@ class VirtualClock:
         self.limit = 7 * 86_400.0
         """The loop fails once it has waited this long in all, so that a stuck crawl ends."""
         self._wall_offset = NEW_YEAR
+        self._boots = 0
+        self.slept = 0.0
 
     def monotonic(self):
         return _UPTIME + self.elapsed
@@ -47,6 +49,19 @@ class VirtualClock:
     def jump(self, seconds):
         """Set the wall clock forward or back, as NTP or an operator does. Timers don't notice."""
         self._wall_offset += seconds
+
+    def suspend(self, seconds):
+        """Let the machine sleep. Time passes for the world, but not for timers or `elapsed`."""
+        self.slept += seconds
+        self._wall_offset += seconds
+
+    def uptime(self):
+        return f"boot {self._boots}", self.monotonic() + self.slept
+
+    def reboot(self):
+        """Start the machine anew, so that only the wall clock says how much time has passed."""
+        self._boots += 1
+        self.restart()
 
     def restart(self):
         """Have the package read the wall clock afresh, as it does in a new process."""
@@ -91,6 +106,7 @@ def installed(clock):
                 if getattr(module, "__dict__", {}).get(name) is getattr(_real, name):
                     stack.enter_context(patch.object(module, name, virtual))
         stack.enter_context(patch.object(package_clock, "_EPOCH", None))
+        stack.enter_context(patch.object(package_clock, "uptime", clock.uptime))
         clock.restart()
         _clocks.append(clock)
         stack.callback(_clocks.pop)

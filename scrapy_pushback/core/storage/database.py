@@ -45,13 +45,14 @@ def open_database(
         if is_exclusive:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute("BEGIN EXCLUSIVE" if is_exclusive else "BEGIN")
-        _read_version(db, schema)
+        version = _read_version(db, schema)
         (finding,) = db.execute("PRAGMA quick_check(1)").fetchone()
         if finding != "ok":
             raise sqlite3.DatabaseError(finding.splitlines()[-1])
         db.rollback()
         _use_write_ahead_log(db, timeout)
-        _migrate(db, schema)
+        if version < schema.version:
+            _migrate(db, schema)
     except BaseException:
         db.close()
         raise

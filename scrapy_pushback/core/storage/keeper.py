@@ -2,11 +2,11 @@
 
 A pace is read when its scope is made. It is written at the next `save` after it has changed, and
 at once if it is on hold. A budget must never be overspent, so each request is paid for in the
-store before it is sent.
+store before it is sent. It is read again in the transaction that changes it, to take in what
+other processes have spent.
 
-A store that is shared needs more care. Only the changed keys of a pace are written, so a process
-that has learned nothing erases nothing. And a budget is read again in the transaction that
-changes it, to take in what other processes have spent.
+In a store that is shared, only the changed keys of a pace are written, so a process that has
+learned nothing erases nothing.
 """
 
 from __future__ import annotations
@@ -27,13 +27,18 @@ from scrapy_pushback.core.scopes.names import is_limit_rule
 from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.core.storage.database import STORE_ERRORS
 from scrapy_pushback.core.storage.entries import ScopeStore, StoreBusy, entries_of
+from scrapy_pushback.core.storage.screen import Screen
 from scrapy_pushback.decisions import Decision
 from scrapy_pushback.pacing.budget import Budget
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.stored import restore, snapshot
 from scrapy_pushback.signals import decision_made
 
+# All three in seconds. While the store is busy, a request asks again after at least the first.
+# The user is told of a lock that has lasted for the second, and the third ends the crawl.
 _RETRY_WHEN_BUSY = 0.005
+_LOCK_IS_REPORTED = 2.0
+_LONGEST_LOCK = 60.0
 _HOLDS_NAMED = 20
 # Writing more paces than this in one go would stall the event loop.
 _SAVED_AT_ONCE = 500
@@ -57,6 +62,7 @@ class Keeper:
         self._scopes = core.scopes
         self._store = store
         self._fail = fail
+        self._screen = Screen(core)
         self.is_open = True
         self._in_store: dict[str, _Form] = {}
         """For a shared store, each pace as it was when it was last read or written."""
@@ -65,11 +71,15 @@ class Keeper:
         self._changed_rules: dict[str, Any] = {}
         self._corrections: list[tuple[str, float, float, float]] = []
         self._holds_named = 0
+        self._locked_since = math.inf
+        self._last_busy = -math.inf
+        self._has_reported_lock = False
 
     def open(self) -> None:
         """Apply the stored rules, and begin to follow the crawl. A fault is raised here."""
         for key, entry in entries_of(self._store, "rule"):
-            self._core.router.apply_rule(key, entry.value)
+            if self._screen.passes_rule(key):
+                self._core.router.apply_rule(key, entry.value)
         if not self._store.is_shared:
             self._move_to_our_clock()
         hooks = self._core.hooks
@@ -85,8 +95,10 @@ class Keeper:
     def save(self) -> None:
         self._save(islice(self._changed, _SAVED_AT_ONCE))
 
-    def save_all(self) -> None:
+    def save_all(self) -> bool:
+        """Return False if the store is busy, so that some changes are still to be written."""
         self._save(self._changed)
+        return not (self.is_open and (self._changed or self._changed_rules or self._corrections))
 
     # Reading
 
@@ -97,11 +109,11 @@ class Keeper:
             self._recall(name, self._scopes[name])
         with self._store.transaction():
             for name in names:
-                self._store.delete("pace", name)
-                self._store.delete("budget", name)
+                # A budget is kept even if its limit is gone, since that may be stated again.
+                budget = self._store.get("budget", name)
                 self._write_pace(name, snapshot(self._scopes[name]))
-                if budget := self._scopes.budgets.get(name):
-                    self._write_budget(name, budget)
+                if budget:
+                    self._store.put("budget", name, budget.on_our_clock("budget"))
 
     def _created(self, name: str, pace: HostPace) -> None:
         if self.is_open:
@@ -111,10 +123,9 @@ class Keeper:
     def _recall(self, name: str, pace: HostPace) -> None:
         now, known_hold = clock.now(), pace.held_until
         if entry := self._store.get("pace", name):
-            restore(pace, entry.value, entry.offset, now=now)
-        # Another store may have filled the budget already. The shared ones come first.
-        if (budget := self._scopes.budgets.get(name)) and budget.is_unused(now):
-            self._read_budget(name, budget)
+            restore(pace, self._screen.pace(name, entry.value), entry.offset, now=now)
+        if (budget := self._scopes.budgets.get(name)) and (stored := self._stored_budget(name)):
+            budget.merge(stored)
         if self._store.is_shared:
             self._in_store[name] = snapshot(pace)
         if pace.held_until > max(now, known_hold) and self._holds_named < _HOLDS_NAMED:
@@ -124,20 +135,16 @@ class Keeper:
 
     # Budgets
 
-    @property
-    def _has_the_best_budgets(self) -> bool:
-        """A fleet's are better than any store's, since they count other machines too."""
-        return self._store.is_shared and not self._core.traits.shares_paces
-
     def _pay(self, route: Route, now: float, arrives_by: float) -> float:
         """Pay for one request in each of the route's budgets, or return when to ask again."""
         known = self._scopes.budgets
         budgets = {name: known[name] for name in route.extras if name in known}
         if budgets and self.is_open:
             try:
-                with self._stopping_on_faults(), self._store.transaction():
-                    for name, budget in budgets.items() if self._has_the_best_budgets else ():
-                        self._read_budget(name, budget)
+                with self._stopping_on_faults(), self._transaction():
+                    for name, budget in budgets.items():
+                        if stored := self._stored_budget(name):
+                            budget.merge(stored)
                     if (due := max(budget.due() for budget in budgets.values())) > now:
                         return due
                     for name, budget in budgets.items():
@@ -145,27 +152,25 @@ class Keeper:
                         copy = budget.copy()
                         copy.spend(now, arrives_by)
                         self._write_budget(name, copy)
-            except StoreBusy:
-                return now + _RETRY_WHEN_BUSY
+            except StoreBusy as error:
+                if now - self._locked_since < _LONGEST_LOCK:
+                    return now + max(_RETRY_WHEN_BUSY, (now - self._locked_since) / 20)
+                self._stop(error)
         return 0.0 if self.is_open else math.inf
 
     def _corrected(self, name: str, sent: float, assumed: float, arrived_by: float) -> None:
-        # In a fleet the correction comes back from Redis, and is written with the next request.
-        if not self._core.traits.shares_paces:
-            self._corrections.append((name, sent, assumed, arrived_by))
-            self._save(())
+        self._corrections.append((name, sent, assumed, arrived_by))
+        self._save(())
 
     def _write_corrections(self) -> None:
         for name, *times in self._corrections:
-            if budget := self._scopes.budgets.get(name):
-                if self._has_the_best_budgets:
-                    self._read_budget(name, budget)
-                    budget.correct(*times)
-                self._write_budget(name, budget)
+            if stored := self._stored_budget(name):
+                stored.correct(*times)
+                self._write_budget(name, stored)
 
-    def _read_budget(self, name: str, budget: Budget) -> None:
-        if entry := self._store.get("budget", name):
-            budget.load(entry.value, -entry.offset)
+    def _stored_budget(self, name: str) -> Budget | None:
+        entry = self._store.get("budget", name)
+        return Budget.from_saved(entry.value, -entry.offset) if entry else None
 
     def _write_budget(self, name: str, budget: Budget) -> None:
         self._store.put("budget", name, budget.dump(), clock.now() + budget.longest_window)
@@ -214,7 +219,7 @@ class Keeper:
         forgotten = [] if is_shared else [name for name in names if name not in paces]
         with suppress(StoreBusy), self._stopping_on_faults():
             if forms or forgotten or self._changed_rules or self._corrections:
-                with self._store.transaction():
+                with self._transaction():
                     self._write(forms, forgotten)
             if is_shared:
                 self._in_store.update(forms)
@@ -243,18 +248,42 @@ class Keeper:
 
     def _merged(self, name: str, form: _Form) -> _Form:
         """Put what we have learned on top of what other processes have. The longer hold stays."""
-        theirs, offset = self._store.get("pace", name) or ({}, 0.0)
+        entry = self._store.get("pace", name)
+        theirs = entry.on_our_clock("pace") if entry else {}
         merged = {key: value for key, value in form.items() if key not in _NOT_SHARED} | theirs
         merged |= {key: form[key] for key in (self._news_in(name, form) | _ROUTINE) & form.keys()}
-        if theirs.get("held_until", 0.0) - offset > merged.get("held_until", 0.0):
+        if theirs.get("held_until", 0.0) > merged.get("held_until", 0.0):
             merged.update(held_since=theirs.get("held_since", 0.0), held_until=theirs["held_until"])
         return merged
+
+    # Faults
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        try:
+            with self._store.transaction():
+                self._locked_since, self._has_reported_lock = math.inf, False
+                yield
+        except StoreBusy as error:
+            now = clock.now()
+            # A store that was busy once, long ago, has not been locked ever since.
+            if now - self._last_busy > _LOCK_IS_REPORTED + _LONGEST_LOCK / 20:
+                self._locked_since = now
+            self._locked_since, self._last_busy = min(self._locked_since, now), now
+            if now - self._locked_since >= _LOCK_IS_REPORTED and not self._has_reported_lock:
+                self._has_reported_lock = True
+                message = "%s. Requests under a stated limit wait for it, for up to %.0f s."
+                self._core.decisions.say(logging.WARNING, message, error, _LONGEST_LOCK)
+            raise
 
     @contextmanager
     def _stopping_on_faults(self) -> Iterator[None]:
         try:
             yield
         except STORE_ERRORS as error:
-            if self.is_open:
-                self.is_open = False
-                self._fail(error)
+            self._stop(error)
+
+    def _stop(self, error: Exception) -> None:
+        if self.is_open:
+            self.is_open = False
+            self._fail(error)

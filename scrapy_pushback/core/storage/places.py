@@ -48,7 +48,11 @@ class FilePlace(ABC):
         if self.path.exists():
             with self.opened() as store:
                 for kind in KINDS:
-                    yield from ((kind, name, each.value) for name, each in entries_of(store, kind))
+                    for name, entry in entries_of(store, kind):
+                        value = entry.value
+                        with suppress(ValueError):  # The listing says what is wrong with it.
+                            value = entry.on_our_clock(kind)
+                        yield kind, name, value
 
     def forget(self, matches: Callable[[str], bool]) -> int:
         if not self.path.exists():

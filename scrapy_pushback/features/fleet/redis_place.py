@@ -30,7 +30,7 @@ class RedisPlace:
                         yield "budget", name, state["budget"]
             for table in ("rules", "overrides"):
                 for key, text in client.hgetall(f"{self._prefix}:{table}").items():
-                    yield "rule", key.decode(), json.loads(text)
+                    yield "rule", key, json.loads(text)
 
     def forget(self, matches: Callable[[str], bool]) -> int:
         """Running workers are told too, since they would otherwise save their copies again."""
@@ -41,7 +41,7 @@ class RedisPlace:
                 transaction.hdel(f"{prefix}:pace:{name}", "state")
                 transaction.delete(f"{prefix}:news:{name}")
                 transaction.publish(channel, json.dumps(["forgotten", name]))
-            keys = [key.decode() for key in client.hkeys(f"{prefix}:rules")]
+            keys = client.hkeys(f"{prefix}:rules")
             keys = [key for key in keys if matches(subject_of_rule(key))]
             for key in keys:
                 transaction.hdel(f"{prefix}:rules", key)
@@ -51,7 +51,7 @@ class RedisPlace:
 
     def _names(self, client: Any) -> set[str]:
         start = f"{self._prefix}:pace:"
-        return {key.decode()[len(start) :] for key in client.scan_iter(f"{start}*", 1000)}
+        return {key[len(start) :] for key in client.scan_iter(f"{start}*", 1000)}
 
     @contextmanager
     def _connected(self) -> Iterator[Any]:

@@ -61,12 +61,15 @@ class Server:
         from redis.retry import Retry  # noqa: PLC0415
 
         # A silent retry could repeat an operation, and a silent reconnection lose a message.
-        return Redis.from_url(
+        client = Redis.from_url(
             self._url,
             socket_timeout=TIMEOUT,
             socket_connect_timeout=TIMEOUT,
             retry=Retry(NoBackoff(), 0),
         )
+        # The URL may be shared with other code, and its options would win over an argument.
+        client.connection_pool.connection_kwargs.update(decode_responses=True, encoding="utf-8")
+        return client
 
     def broadcast_channel(self, prefix: str) -> str:
         # Unlike keys, channels are common to all of a server's databases.

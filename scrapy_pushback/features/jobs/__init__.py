@@ -15,12 +15,13 @@ from scrapy.crawler import Crawler
 from scrapy_pushback.adapter.components import add_outermost, override
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.storage.database import STORE_ERRORS
+from scrapy_pushback.core.storage.paths import JOB_FILE
 from scrapy_pushback.features.jobs import stock_job
 from scrapy_pushback.features.jobs.job import Job
 from scrapy_pushback.features.jobs.opening import LoginWatcher
 from scrapy_pushback.features.jobs.plan import Plan, read_plan
 from scrapy_pushback.features.jobs.scheduler import JobScheduler
-from scrapy_pushback.features.jobs.store import FILE_NAME, WRITE_ERRORS, Store, explain
+from scrapy_pushback.features.jobs.store import WRITE_ERRORS, Store, explain
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def hand_back(crawler: Crawler) -> None:
     """Let a crawl that has the package switched off go on with a job of ours."""
     directory = Path(crawler.settings["JOBDIR"])
     # The shell has no spider yet, and a request can't be read without one.
-    if crawler.spider is None or not (directory / FILE_NAME).exists():
+    if crawler.spider is None or not (directory / JOB_FILE).exists():
         return
     try:
         if stock_job.has_stock_queue(directory):

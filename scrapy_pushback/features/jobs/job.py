@@ -67,8 +67,7 @@ class Job:
         self._has_started = False
         self.run: int = (store.value("run") or 0) + 1
         after_crash = store.value("phase") == "running"
-        obeys_robots = crawler.settings.getbool("ROBOTSTXT_OBEY")
-        self._scopes = JobScopes(store, obeys_robots=obeys_robots, after_crash=after_crash)
+        self._scopes = JobScopes(store, after_crash=after_crash)
         self._keeper = Keeper(core, self._scopes, self.fail)
         self._load(core, after_crash=after_crash)
         self.suspects = Suspects(store, after_crash=after_crash)

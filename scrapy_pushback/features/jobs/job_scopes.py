@@ -2,7 +2,7 @@
 
 A budget lies inside its scope's pace, and all rules are one value. All times are on the clock of
 the last run. That clock never jumps, so it parts from the wall clock when that is set or the
-machine sleeps, and the job stores what both said at one moment.
+machine sleeps, and the job stores a `Stamp` of what all clocks said at one moment.
 """
 
 from __future__ import annotations
@@ -20,10 +20,11 @@ from scrapy.settings import BaseSettings
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.request.delays import hold_back
 from scrapy_pushback.core.storage.database import STORE_ERRORS
-from scrapy_pushback.core.storage.entries import StoredEntry, clock_offset
+from scrapy_pushback.core.storage.entries import Stamp, StoredEntry
+from scrapy_pushback.core.storage.paths import JOB_FILE
 from scrapy_pushback.core.storage.places import FilePlace
 from scrapy_pushback.features.jobs.serialization import dump_request, load_request
-from scrapy_pushback.features.jobs.store import FILE_NAME, JobError, Store, explain
+from scrapy_pushback.features.jobs.store import JobError, Store, explain
 from scrapy_pushback.pacing import stored
 
 # Seconds by which two clocks may part before that alone is a reason to write anything.
@@ -35,18 +36,17 @@ class JobScopes:
 
     is_shared = False
 
-    def __init__(self, store: Store, *, obeys_robots: bool = True, after_crash: bool = False):
+    def __init__(self, store: Store, *, after_crash: bool = False) -> None:
         self._store = store
-        self._obeys_robots = obeys_robots
         self._after_crash = after_crash
         self._saved_drift = math.inf
         self._is_on_our_clock = False
         if text := store.value("clock"):
-            written, drift = json.loads(text)
+            stamp = Stamp.read(json.loads(text))
         else:  # Format 1 has no such value, but its paces say when a request was last sent.
             arrivals = (self._row(name).get("last_arrival", 0.0) for name in self.names("pace"))
-            written, drift = max(arrivals, default=0.0), 0.0
-        self._offset = clock_offset(written, clock.now(), expected=clock.drift() - drift)
+            stamp = Stamp(max(arrivals, default=0.0))
+        self._offset = stamp.offset()
 
     def adopt_our_clock(self, spider: Spider | None) -> None:
         """Move the times at which requests may go. The keeper has moved those of the scopes."""
@@ -65,7 +65,7 @@ class JobScopes:
         drift = clock.drift()
         if has_new_times or abs(drift - self._saved_drift) > _TOLERANCE:
             self._saved_drift = drift
-            self._store.set_value("clock", json.dumps([clock.now(), drift]))
+            self._store.set_value("clock", json.dumps(Stamp.take()))
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -109,8 +109,6 @@ class JobScopes:
     def _pace(self, name: str) -> dict[str, Any] | None:
         if not (pace := self._row(name)):
             return None
-        if not self._obeys_robots:
-            pace.pop("robots_delay", None)
         if self._after_crash:  # The last request may not be on record.
             pace["last_arrival"] = clock.now() + self._offset
         return pace
@@ -130,7 +128,7 @@ class JobScopes:
 
 class JobPlace(FilePlace):
     def __init__(self, settings: BaseSettings) -> None:
-        self.path = Path(settings["JOBDIR"], FILE_NAME)
+        self.path = Path(settings["JOBDIR"], JOB_FILE)
         self.title = f"JOBDIR {self.path.parent}"
 
     @contextmanager

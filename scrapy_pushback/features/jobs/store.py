@@ -21,8 +21,8 @@ from scrapy_pushback.core.storage.database import (
     is_locked,
     open_database,
 )
+from scrapy_pushback.core.storage.paths import JOB_FILE
 
-FILE_NAME = "pushback.sqlite3"
 # This file tells a store that has been emptied from one whose creation was cut short.
 _MARKER_NAME = "pushback.created"
 _LARGEST_INTEGER = 2**63 - 1
@@ -236,9 +236,9 @@ def _route(scope: str, host: str) -> Route:
 
 
 def _connect(directory: Path) -> sqlite3.Connection:
-    path, marker = directory / FILE_NAME, directory / _MARKER_NAME
+    path, marker = directory / JOB_FILE, directory / _MARKER_NAME
     if marker.exists() and not (path.exists() and path.stat().st_size):
-        raise sqlite3.DatabaseError(f"{FILE_NAME} is missing or empty")
+        raise sqlite3.DatabaseError(f"{JOB_FILE} is missing or empty")
     try:
         # The timeout is long enough for one of two crawls that start at the same instant to win.
         db = open_database(path, _SCHEMA, timeout=0.2, is_exclusive=True)

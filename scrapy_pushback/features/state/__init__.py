@@ -8,12 +8,18 @@ from scrapy import signals
 from scrapy.utils.asyncio import create_looping_call
 
 from scrapy_pushback.adapter.engine import close_spider_soon
+from scrapy_pushback.adapter.runtime import sleep
+from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.storage.database import STORE_ERRORS
 from scrapy_pushback.core.storage.keeper import Keeper
-from scrapy_pushback.features.state.state_file import StateFile, explain, state_path
+from scrapy_pushback.core.storage.paths import state_path
+from scrapy_pushback.features.state.state_file import StateFile, explain
 
+# All in seconds.
 _SAVE_EVERY = 0.5
+_LAST_SAVE_WITHIN = 10.0
+_LAST_SAVE_RETRY = 0.05
 
 
 def install(core: Core) -> Memory:
@@ -50,11 +56,15 @@ class Memory:
         if not self._keeper.is_open:
             close_spider_soon(self._crawler, "state_failed")
 
-    def _spider_closed(self) -> None:
+    async def _spider_closed(self) -> None:
         if self._timer.running:
             self._timer.stop()
-        if self._keeper.is_open:
-            self._file.wait_for_others()
-            self._keeper.save_all()
-            self._keeper.is_open = False
-            self._file.close()
+        deadline = clock.now() + _LAST_SAVE_WITHIN
+        while not self._keeper.save_all():
+            if clock.now() > deadline:
+                message = "PUSHBACK_STATE %s is still locked, so this run's latest changes are lost"
+                self._say(logging.WARNING, message, self._file.path)
+                break
+            await sleep(_LAST_SAVE_RETRY)
+        self._keeper.is_open = False
+        self._file.close()

@@ -1,13 +1,13 @@
 """The SQLite file behind PUSHBACK_STATE. This is a stored format: see `_SCHEMA`.
 
 Its one table holds the entries of core/storage/entries.py, each with the time of its writing.
+A pace or a budget also has the key ``stamp``, which says more exactly when that was.
 Any number of processes may use the file at once, since every write is a short transaction.
 """
 
 from __future__ import annotations
 
 import json
-import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -17,7 +17,6 @@ from typing import Any
 from scrapy.settings import BaseSettings
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.config import bad_setting
 from scrapy_pushback.core.storage.database import (
     STORE_ERRORS,
     NewerFormat,
@@ -26,13 +25,17 @@ from scrapy_pushback.core.storage.database import (
     is_locked,
     open_database,
 )
-from scrapy_pushback.core.storage.entries import StoreBusy, StoredEntry, clock_offset
+from scrapy_pushback.core.storage.entries import Stamp, StoreBusy, StoredEntry
+from scrapy_pushback.core.storage.paths import state_path
 from scrapy_pushback.core.storage.places import FilePlace
 
 MAX_ENTRIES = 100_000
 _KEEP = 90 * 86_400
 """Seconds for which an entry outlasts its last change, or the wait that it holds."""
-_LOCK_TIMEOUT = 10.0
+# Seconds to wait for a lock. A crawl needs one to open the file only if that is new, and others
+# may be running on its event loop.
+_OPENING_TIMEOUT = 2.0
+_COMMAND_TIMEOUT = 10.0
 _PRUNE_EVERY = 500
 _FORMAT_1 = [
     """CREATE TABLE entries (
@@ -48,16 +51,14 @@ _FORMAT_1 = [
 _SCHEMA = Schema([_FORMAT_1], application_id=int.from_bytes(b"SPbS", "big"))
 
 
-def state_path(settings: BaseSettings) -> Path:
-    value = settings["PUSHBACK_STATE"]
-    if not isinstance(value, (str, os.PathLike)) or str(value).lower() in {"true", "1"}:
-        raise bad_setting("PUSHBACK_STATE", value, 'the path of a file, such as "pushback.sqlite3"')
-    return Path(value).expanduser().absolute()
-
-
 def explain(path: Path, error: Exception) -> str:
     if isinstance(error, NewerFormat):
         return f"PUSHBACK_STATE {path} {error}. Upgrade it, or name another file."
+    if isinstance(error, StoreBusy) or is_locked(error):
+        return (
+            f"{_locked(path)}. Close whatever has it open for writing, such as a database "
+            "browser or a crawl that is suspended, and run this again."
+        )
     if is_damaged(error):
         return (
             f"PUSHBACK_STATE {path} is damaged or is not a state file ({error}), and has "
@@ -69,6 +70,10 @@ def explain(path: Path, error: Exception) -> str:
     )
 
 
+def _locked(path: Path) -> str:
+    return f"PUSHBACK_STATE {path} is locked by another program"
+
+
 class StateFile:
     """A `ScopeStore`. Opening it may block, and raises ValueError. No later call waits."""
 
@@ -77,15 +82,16 @@ class StateFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._writes = 0
+        self._offsets: dict[tuple[str, str], tuple[Stamp, float]] = {}
         try:
-            self._db = open_database(path, _SCHEMA, timeout=_LOCK_TIMEOUT)
+            self._db = open_database(path, _SCHEMA, timeout=_OPENING_TIMEOUT)
         except (*STORE_ERRORS, NewerFormat) as error:
             raise ValueError(explain(path, error)) from None
         self._db.execute("PRAGMA busy_timeout = 0")
 
     def wait_for_others(self) -> None:
         """From now on, block while another process writes instead of raising `StoreBusy`."""
-        self._db.execute(f"PRAGMA busy_timeout = {int(_LOCK_TIMEOUT * 1000)}")
+        self._db.execute(f"PRAGMA busy_timeout = {int(_COMMAND_TIMEOUT * 1000)}")
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -93,7 +99,7 @@ class StateFile:
             self._db.execute("BEGIN IMMEDIATE")
         except sqlite3.OperationalError as error:
             if is_locked(error):
-                raise StoreBusy(str(error)) from None
+                raise StoreBusy(_locked(self.path)) from None
             raise
         with self._db:
             yield
@@ -106,10 +112,22 @@ class StateFile:
         now = clock.now()
         query = "SELECT json, saved FROM entries WHERE kind = ? AND name = ? AND expires > ?"
         row = self._db.execute(query, (kind, name, now)).fetchone()
-        return StoredEntry(json.loads(row[0]), clock_offset(row[1], now)) if row else None
+        if row is None:
+            return None
+        value = json.loads(row[0])
+        has_stamp = isinstance(value, dict) and "stamp" in value
+        stamp = Stamp.read(value.pop("stamp")) if has_stamp else Stamp(row[1])
+        # An entry from the future counts as written when it is first read, not at every reading.
+        known = self._offsets.get((kind, name))
+        offset = known[1] if known and known[0] == stamp else stamp.offset()
+        if offset:
+            self._offsets[kind, name] = stamp, offset
+        return StoredEntry(value, offset)
 
     def put(self, kind: str, name: str, value: Any, binds_until: float = 0.0) -> None:
-        now, text = clock.now(), json.dumps(value, separators=(",", ":"))
+        stamp = Stamp.take()
+        value = value if kind == "rule" else value | {"stamp": stamp}
+        now, text = stamp.now, json.dumps(value, separators=(",", ":"))
         row = (kind, name, text, now, max(now, binds_until) + _KEEP)
         self._db.execute("REPLACE INTO entries VALUES (?, ?, ?, ?, ?)", row)
         if self._writes % _PRUNE_EVERY == 0:
@@ -144,7 +162,5 @@ class StatePlace(FilePlace):
             file.wait_for_others()
             try:
                 yield file
-            except STORE_ERRORS as error:
+            except (*STORE_ERRORS, StoreBusy) as error:
                 raise ValueError(explain(self.path, error)) from None
-            except StoreBusy:
-                raise ValueError(f"{self.title} is locked by another program.") from None
