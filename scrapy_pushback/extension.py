@@ -18,6 +18,7 @@ from scrapy_pushback.core.config import is_set, read_config, read_flag, read_val
 from scrapy_pushback.core.observation import Observation
 from scrapy_pushback.core.public.status import Pace
 from scrapy_pushback.core.startup.lifecycle import Lifecycle
+from scrapy_pushback.core.startup.neighbours import Company, Neighbour
 from scrapy_pushback.core.startup.wiring import complete_settings, restore_stock
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,11 @@ def _hand_back_job(crawler: Crawler) -> None:
     module = "scrapy_pushback.features.jobs"
     if FEATURES["jobs"](crawler.settings) and find_spec(module):
         import_module(module).hand_back(crawler)
+
+
+def _local_fleet() -> Company | None:
+    module = "scrapy_pushback.features.fleet"
+    return import_module(f"{module}.local").LocalFleet() if find_spec(module) else None
 
 
 class PushbackThrottle:
@@ -79,6 +85,7 @@ class PushbackThrottle:
         for name, is_wanted in FEATURES.items():
             if is_wanted(crawler.settings):
                 self._install(name, self._core)
+        self._parts.append(Neighbour(self._core, _local_fleet))
 
     def _observe(self, crawler: Crawler) -> None:
         """Not even a bad setting may stop a crawl that would have run without the package."""

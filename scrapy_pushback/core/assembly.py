@@ -53,11 +53,6 @@ class Core(Crawl):
     def find(crawler: Crawler) -> Core | None:
         return _cores.get(id(crawler))
 
-    def others(self) -> list[Core]:
-        """Return the cores of this process's other crawls."""
-        cores = (reference() for reference in _cores.valuerefs())
-        return [core for core in cores if core and core is not self]
-
     @staticmethod
     def of(crawler: Crawler) -> Core:
         """Return the crawl's core, for a component that can't work without it."""

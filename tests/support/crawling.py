@@ -1,6 +1,7 @@
 """Run a real crawl in this process, and collect what the spider saw."""
 
 import time
+from unittest.mock import patch
 
 from scrapy import Request, Spider, signals
 from scrapy.crawler import CrawlerRunner
@@ -8,6 +9,7 @@ from scrapy.utils.asyncio import call_later
 from scrapy.utils.defer import deferred_from_coro, deferred_to_future
 
 import scrapy_pushback
+from scrapy_pushback.core.startup import neighbours
 from tests.support.virtual_time import is_virtual
 
 QUIET = {"TELNETCONSOLE_ENABLED": False, "REMOTE_CONTROL_ENABLED": False}
@@ -97,6 +99,12 @@ class Crawl:
     def __await__(self):
         # A test is an asyncio task on the virtual clock, and a Deferred on the real one.
         return (deferred_to_future(self._ended) if is_virtual() else self._ended).__await__()
+
+
+def crawl_apart(targets=(), spider=Recorder, **settings):
+    """Begin a crawl as if in a process of its own, with only files in common with others."""
+    with patch.object(neighbours, "_THIS_PROCESS", neighbours.Neighbourhood()):
+        return Crawl(targets, spider, **settings)
 
 
 async def crawl(targets=(), spider=Recorder, *, stop_after=None, **settings):

@@ -34,7 +34,7 @@ Time. The test is an asyncio task, and `time.time`, `time.monotonic` and `time.s
     running = Crawl(urls); await asyncio.sleep(30)   # look at running.spider in mid-crawl
     shutil.copytree(path, other)                     # the job as SIGKILL would leave it now
     running.stop(); spider = await running
-    await asyncio.gather(crawl(urls), crawl(urls))   # two crawlers at once
+    await asyncio.gather(crawl(urls), crawl(urls))   # two crawlers at once, which share their paces
 
 Outside pytest, or for each example of a property test: `with Web(seed) as web: web.run(main())`.
 

@@ -8,15 +8,13 @@ from itertools import islice
 from scrapy import signals
 from scrapy.utils.asyncio import create_looping_call
 
-from scrapy_pushback.adapter import engine, media, observers, patches
+from scrapy_pushback.adapter import media, observers, patches
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.ledger.files import FailedFiles
 from scrapy_pushback.core.queue.watchdog import WATCH_INTERVAL, Watchdog
-from scrapy_pushback.core.scopes.names import kind_of
 from scrapy_pushback.core.startup.notices import notices
 from scrapy_pushback.core.trip import Trips
-from scrapy_pushback.pacing.pace import HostPace
 
 _SWEEP_INTERVAL = 30.0
 _HOSTS_NAMED_AT_CLOSE = 20
@@ -25,14 +23,12 @@ _HOSTS_NAMED_AT_CLOSE = 20
 class Lifecycle:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._has_warned_of_others = False
         watchdog = Watchdog(core, core.gate, core.dispatch)
         self._timers = {
             WATCH_INTERVAL: create_looping_call(watchdog.check),
             _SWEEP_INTERVAL: create_looping_call(self._forget_idle_scopes),
         }
         core.hooks.polled.append(core.tracker.free_idle_permits)
-        core.hooks.created.append(self._warn_of_other_crawls)
         core.crawler.signals.connect(self._spider_opened, signals.spider_opened)
         core.crawler.signals.connect(self._spider_closed, signals.spider_closed)
 
@@ -54,20 +50,6 @@ class Lifecycle:
 
     def _forget_idle_scopes(self) -> None:
         self._core.scopes.forget_idle(clock.now(), self._core.dispatch.wanted_scopes)
-
-    def _warn_of_other_crawls(self, name: str, pace: HostPace) -> None:
-        core = self._core
-        if self._has_warned_of_others or core.traits.shares_paces or kind_of(name) != "host":
-            return
-        others = [each for each in core.others() if name in each.scopes.paces]
-        if any(engine.is_running(each.crawler) for each in others):
-            self._has_warned_of_others = True
-            core.decisions.say(
-                logging.WARNING,
-                "Another crawler in this process is also crawling %s. Each keeps a pace of its "
-                "own, so their rates add up. Set PUSHBACK_REDIS_URL to make them share one.",
-                name,
-            )
 
     def _spider_closed(self) -> None:
         core, say = self._core, self._core.decisions.say

@@ -11,20 +11,19 @@ from __future__ import annotations
 import json
 import math
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from threading import Event, Thread
 from typing import Any
 
+from scrapy_pushback.adapter.runtime import run_in_thread
 from scrapy_pushback.core import clock
+from scrapy_pushback.features.fleet.link import CONFIRMED_FOR, MEMBER_TTL, Deliver
 from scrapy_pushback.features.fleet.script import PROTOCOL, SCRIPT, Operation
 from scrapy_pushback.features.fleet.server import TIMEOUT, Server
 
-MEMBER_TTL = 5.0
-"""Seconds of silence after which a worker counts as dead, and loses its leases."""
-# A worker stops sending this much sooner, because its last request still has to leave.
-_TTL_MARGIN = 0.5
 _LONGEST_BATCH = 200
 _LISTENER_POLL = 0.5
 # Between them, these make the script run each of its commands.
@@ -39,13 +38,9 @@ class OtherProtocol(Exception):
 
 
 class Connection:
-    """`deliver` is called from other threads, with the connection and a message.
+    """A `Link`."""
 
-    Besides the script's messages there are ``joined``, ``renewed`` (our membership was
-    confirmed late), ``expired``, ``excluded`` (by `OtherProtocol`) and ``failed``.
-    """
-
-    def __init__(self, server: Server, deliver: Callable[[Connection, list[Any]], object]) -> None:
+    def __init__(self, server: Server, deliver: Deliver) -> None:
         self.id = secrets.token_hex(5)
         self.valid_until = -math.inf
         self.round_trips = 0
@@ -69,17 +64,15 @@ class Connection:
         self._sender.start()
 
     def send(self, operations: list[Operation]) -> None:
-        """Queue operations. An empty list is a heartbeat."""
         for start in range(0, len(operations) or 1, _LONGEST_BATCH):
             self._batches.put(operations[start : start + _LONGEST_BATCH])
 
     def end(self) -> None:
-        """Stop, once what is queued has been sent."""
         self._batches.put(None)
 
-    def wait(self) -> None:
+    async def wait(self) -> None:
         if self._sender:
-            self._sender.join(2 * TIMEOUT)
+            await run_in_thread(partial(self._sender.join, 2 * TIMEOUT))
 
     @contextmanager
     def _connected(self) -> Iterator[tuple[Any, Any]]:
@@ -127,7 +120,7 @@ class Connection:
         elif not self._echo.wait(TIMEOUT):
             raise TimeoutError("Redis's messages no longer arrive")
         else:
-            old, self.valid_until = self.valid_until, began + MEMBER_TTL - _TTL_MARGIN
+            old, self.valid_until = self.valid_until, began + CONFIRMED_FOR
             if old <= clock.now():
                 self._deliver(self, ["renewed" if old > -math.inf else "joined"])
 

@@ -15,8 +15,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from scrapy_pushback.features.fleet.link import FleetClock
 from scrapy_pushback.features.fleet.pace_lease import PaceLease
-from scrapy_pushback.features.fleet.server import RedisClock
 from scrapy_pushback.features.fleet.shared_pace import SharedPace
 from scrapy_pushback.pacing.budget import Budget
 
@@ -72,9 +72,9 @@ class Fallback:
     """One outage, with the workers as they were when it began."""
 
     def __init__(
-        self, worker: str, fleet: Collection[str], since: float, redis: RedisClock
+        self, worker: str, fleet: Collection[str], since: float, fleet_clock: FleetClock
     ) -> None:
-        self._worker, self._fleet, self._since, self._clock = worker, fleet, since, redis
+        self._worker, self._fleet, self._since, self._clock = worker, fleet, since, fleet_clock
         self._quotas: WeakKeyDictionary[PaceLease, FallbackQuota] = WeakKeyDictionary()
         self.until = math.inf
         """When it stops binding. That is unknown until Redis is back."""

@@ -16,11 +16,12 @@ from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.gate.gate import DEPARTURE_CHECK
 from scrapy_pushback.core.scopes.names import kind_of
+from scrapy_pushback.core.storage.screen import Screen
+from scrapy_pushback.features.fleet.link import FleetClock
 from scrapy_pushback.features.fleet.membership import Membership
 from scrapy_pushback.features.fleet.pace_lease import PaceLease
 from scrapy_pushback.features.fleet.script import KNOWLEDGE_TTL, PACE_TTL, Operation
-from scrapy_pushback.features.fleet.server import RedisClock
-from scrapy_pushback.features.fleet.shared_pace import SharedPace
+from scrapy_pushback.features.fleet.shared_pace import SharedPace, StateReader
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.records import Action, Step
 
@@ -30,13 +31,19 @@ _ASK_AGAIN_AFTER = 15.0
 
 
 class LeaseTable:
-    def __init__(self, core: Core, fleet: Membership, redis: RedisClock) -> None:
+    def __init__(self, core: Core, fleet: Membership, fleet_clock: FleetClock) -> None:
         self._scopes, self._gate, self._decisions = core.scopes, core.gate, core.decisions
-        self._fleet, self._clock = fleet, redis
+        self._fleet, self._clock = fleet, fleet_clock
         self._leases: dict[str, PaceLease] = {}
         self._active: set[PaceLease] = set()
         """The leases that this worker holds or is queued for."""
         self._has_misread = False
+        self._screen = Screen(core)
+        paces = self._scopes.paces
+        shared = {pace: self.add(name, pace) for name, pace in paces.items()}
+        paces.update({name: shared[pace] for name, pace in paces.items()})
+        for download in core.gate.open_downloads:
+            download.pace, download.host = shared[download.pace], shared[download.host]
 
     def __getitem__(self, name: str) -> PaceLease:
         self._scopes[name]  # builds the pace, if it is new or was forgotten meanwhile
@@ -44,7 +51,7 @@ class LeaseTable:
 
     def add(self, name: str, pace: HostPace) -> SharedPace:
         budget = partial(self._scopes.budgets.get, name)
-        shared = SharedPace(pace, budget, partial(self.sync, name))
+        shared = SharedPace(pace, budget, partial(self.sync, name), self._screen.obeys_robots)
         self._leases[name] = PaceLease(name, shared, is_extra=kind_of(name) != "host")
         return shared
 
@@ -54,6 +61,13 @@ class LeaseTable:
     def close(self) -> None:
         for lease in list(self._active):
             self._close(lease)
+
+    def request_all_with_news(self) -> None:
+        """Get each pace that the others should know of into the fleet, by way of its lease."""
+        now = clock.now()
+        for lease in self._leases.values():
+            if lease.requested_at is None and not lease.pace.is_leased and lease.pace.has_news(now):
+                self._request(lease)
 
     def obtain(self, lease: PaceLease, now: float) -> bool:
         """Return whether a request may be sent under a lease, and get in line for it if not."""
@@ -67,6 +81,7 @@ class LeaseTable:
 
     def use(self, lease: PaceLease, download: Download) -> None:
         lease.use(download)
+        lease.pace.own_floor.arrived_by(download.sent)
         if lease.pace.is_leased and lease.pace.budget():
             self._save("save", lease)  # so that the request counts even if we are killed
         if lease.pace.is_leased and lease.is_contested:
@@ -149,12 +164,14 @@ class LeaseTable:
     def _granted(
         self, lease: PaceLease, state: str, events: list[str], queued: list[str], holder_died: bool
     ) -> None:
-        pace, now, redis = lease.pace, clock.now(), self._clock
+        pace, now = lease.pace, clock.now()
         lease.begin(now, is_contested=bool(queued))
         self._active.add(lease)
         with self._announcing_holds(lease):
             with self._reading(lease):
-                pace.acquire(self._fleet.id, state, now, redis.offset, redis.uncertainty)
+                screen = partial(self._screen.pace, lease.name)
+                reader = StateReader(self._clock, self._fleet.workers, screen)
+                pace.acquire(self._fleet.id, state, now, reader)
             lease.saved_waits = lease.waits if state else (0.0, 0.0)
             for batch in events:
                 self._apply(lease, batch)
@@ -177,7 +194,7 @@ class LeaseTable:
         except ValueError as error:
             if not self._has_misread:
                 self._has_misread = True
-                message = "Ignoring what Redis holds on %s (%s), and going on with our own copy"
+                message = "Ignoring what the fleet holds on %s (%s), and going on with our own copy"
                 self._decisions.say(logging.WARNING, message, lease.name, error)
 
     @contextmanager

@@ -10,13 +10,13 @@ from typing import Any, Protocol
 from scrapy.crawler import Crawler
 from scrapy.utils.asyncio import CallLaterResult, call_later
 
-from scrapy_pushback.adapter.runtime import run_in_thread, thread_bridge
+from scrapy_pushback.adapter.runtime import thread_bridge
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.public.decisions import Decisions
-from scrapy_pushback.features.fleet.connection import MEMBER_TTL, Connection
 from scrapy_pushback.features.fleet.fallback import Fallback
+from scrapy_pushback.features.fleet.link import MEMBER_TTL, Link, Venue
 from scrapy_pushback.features.fleet.script import Operation
-from scrapy_pushback.features.fleet.server import TIMEOUT, Server
+from scrapy_pushback.features.fleet.server import TIMEOUT
 
 # All in seconds.
 _HEARTBEAT = MEMBER_TTL / 4
@@ -44,13 +44,13 @@ class MembershipListener(Protocol):
 
 class Membership:
     def __init__(
-        self, crawler: Crawler, decisions: Decisions, server: Server, listener: MembershipListener
+        self, crawler: Crawler, decisions: Decisions, venue: Venue, listener: MembershipListener
     ) -> None:
         self._crawler = crawler
         self._decisions = decisions
-        self._server = server
+        self._venue = venue
         self._listener = listener
-        self._connection: Connection | None = None
+        self._connection: Link | None = None
         self._operations: list[Operation] = []
         self._flush_timer: CallLaterResult | None = None
         self._retry_timer: CallLaterResult | None = None
@@ -62,7 +62,7 @@ class Membership:
         self.workers: frozenset[str] = frozenset()
         self.is_joined = False
         self.rejoined_at = -math.inf
-        self.fallback = Fallback("", (), -math.inf, server.clock)
+        self.fallback = Fallback("", (), -math.inf, venue.clock)
         """That of the latest outage."""
         self.fallback.until = -math.inf
 
@@ -74,15 +74,18 @@ class Membership:
         """Whether Redis has heard from us so lately that it can't have given our leases away."""
         return self._connection is not None and now < self._connection.valid_until
 
+    def join_after(self, seconds: float) -> None:
+        self._retry_timer = call_later(seconds, self.join)
+
     def join(self) -> None:
         call_from_thread = thread_bridge()
 
-        def deliver(connection: Connection, message: list[Any]) -> None:
+        def deliver(connection: Link, message: list[Any]) -> None:
             with suppress(RuntimeError):  # the event loop has been closed
                 call_from_thread(self._receive, connection, message)
 
         self._retry_timer, self._counted_trips = None, 0
-        self._connection = Connection(self._server, deliver)
+        self._connection = self._venue.connect(deliver)
         self._connection.start(self.id)
 
     async def leave(self) -> None:
@@ -95,7 +98,7 @@ class Membership:
             connection.end()
             self._connection, was_joined, self.is_joined = None, self.is_joined, False
             if was_joined:
-                await run_in_thread(connection.wait)
+                await connection.wait()
             self._count_round_trips(connection)
 
     def submit(self, operation: Operation) -> None:
@@ -123,7 +126,7 @@ class Membership:
             self._sent_at = clock.now()
             self._connection.send(operations)
 
-    def _receive(self, connection: Connection, message: list[Any]) -> None:
+    def _receive(self, connection: Link, message: list[Any]) -> None:
         if connection is not self._connection:
             return
         kind, *details = message
@@ -151,13 +154,13 @@ class Membership:
         if gone and self.is_joined:
             self._listener.workers_left()
 
-    def _joined(self, connection: Connection) -> None:
-        address, now = self._server.address, clock.now()
+    def _joined(self, connection: Link) -> None:
+        title, now = self._venue.title, clock.now()
         if self.is_cut_off or self._is_excluded:
-            self._decisions.say(logging.INFO, "Rejoined the fleet at %s", address)
+            self._decisions.say(logging.INFO, "Rejoined the fleet in %s", title)
         elif not self.id:
-            message = "Sharing each host's pace through Redis at %s, as one of %d workers"
-            self._decisions.say(logging.INFO, message, address, len(self.workers))
+            message = "Sharing each host's pace through %s, as one of %d workers"
+            self._decisions.say(logging.INFO, message, title, len(self.workers))
         if self.is_cut_off:
             self.fallback.until = now + _FALLBACK_OVERLAP
         if self.id:
@@ -166,25 +169,24 @@ class Membership:
         self._listener.joined()
         self._listener.review_all()
 
-    def _failed(self, connection: Connection, reason: str) -> None:
+    def _failed(self, connection: Link, reason: str) -> None:
         now = clock.now()
         self._reconnect(connection)
         if self.is_cut_off:
             return
         if now >= self.fallback.until:
-            self.fallback = Fallback(self.id, self.workers, now, self._server.clock)
+            self.fallback = Fallback(self.id, self.workers, now, self._venue.clock)
             self._decisions.count("fleet/outages")
             self._decisions.say(
                 logging.WARNING,
-                "Lost Redis at %s (%s). Going on at a fallback quota of each host's pace "
-                "until it is back.",
-                self._server.address,
+                "Lost %s (%s). Going on at a fallback quota of each host's pace until it is back.",
+                self._venue.title,
                 reason,
             )
         self.fallback.until = math.inf
         self._listener.review_all()
 
-    def _excluded(self, connection: Connection, release: str) -> None:
+    def _excluded(self, connection: Link, release: str) -> None:
         """They know nothing of us, so even a fallback quota would come on top of their pace."""
         self._reconnect(connection)
         self.fallback.until = -math.inf
@@ -192,25 +194,23 @@ class Membership:
             self._is_excluded = True
             self._decisions.say(
                 logging.ERROR,
-                "Workers of %s have taken over the fleet at %s, and can't share a pace with this "
+                "Workers of %s have taken over the fleet in %s, and can't share a pace with this "
                 "one. It sends nothing until they have stopped.",
                 release,
-                self._server.address,
+                self._venue.title,
             )
 
-    def _reconnect(self, connection: Connection) -> None:
+    def _reconnect(self, connection: Link) -> None:
         connection.end()
         self._count_round_trips(connection)
         self._connection, self._operations, self.is_joined = None, [], False
         self._listener.drop_leases()
         # The first attempt is immediate, but a fault that lasts must not make us spin.
         now = clock.now()
-        self._retry_timer = call_later(
-            _RETRY if now - self._dropped_at < 2 * _RETRY else 0, self.join
-        )
+        self.join_after(_RETRY if now - self._dropped_at < 2 * _RETRY else 0)
         self._dropped_at = now
 
-    def _count_round_trips(self, connection: Connection) -> None:
+    def _count_round_trips(self, connection: Link) -> None:
         assert self._crawler.stats
         new = connection.round_trips - self._counted_trips
         self._counted_trips += new

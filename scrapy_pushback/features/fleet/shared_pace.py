@@ -6,32 +6,50 @@ that the worker who got it publishes. So the fleet is paced by the code that pac
 process, and learns from all of its requests.
 
 A worker without the lease keeps its last copy, to judge its own answers by.
+
+Where the settings of a scope's workers differ, the pace has the lowest of their floors. A worker
+with a higher one keeps that between its own requests.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container
-from dataclasses import fields
-from typing import Any
+from dataclasses import fields, replace
+from typing import Any, NamedTuple
 
 from scrapy_pushback.features.fleet import wire
+from scrapy_pushback.features.fleet.link import FleetClock
 from scrapy_pushback.pacing.budget import Budget
 from scrapy_pushback.pacing.pace import COLD_AFTER, HostPace
-from scrapy_pushback.pacing.records import Attempt, Reaction, Step
-from scrapy_pushback.pacing.stored import snapshot, take_over
-from scrapy_pushback.protocol.verdict import Answer
+from scrapy_pushback.pacing.records import Attempt, Limits, Reaction, Step
+from scrapy_pushback.pacing.stored import restore, snapshot, take_over
+from scrapy_pushback.protocol.verdict import Answer, Verdict
 
 # Seconds after which a worker that has stopped asking no longer counts as crawling the host.
 _IDLE_AFTER = 60.0
 _INSTANT = 1e-6
 
 
+class StateReader(NamedTuple):
+    """What it takes to read a state."""
+
+    clock: FleetClock
+    workers: Container[str]
+    """Those that are running."""
+    screen: Callable[[Any], Any]
+    """Returns the part of an earlier run's pace that binds under our settings."""
+
+
 class SharedPace(HostPace):
-    """`offset` is always how far Redis's clock is ahead of ours, give or take `uncertainty`."""
+    """`offset` is always how far the fleet's clock is ahead of ours, give or take `uncertainty`."""
 
     def __init__(
-        self, pace: HostPace, budget: Callable[[], Budget | None], on_hold: Callable[[], None]
+        self,
+        pace: HostPace,
+        budget: Callable[[], Budget | None],
+        on_hold: Callable[[], None],
+        obeys_robots: bool,
     ) -> None:
         for field in fields(pace):
             setattr(self, field.name, getattr(pace, field.name))
@@ -41,7 +59,11 @@ class SharedPace(HostPace):
         self._may_know_of_more_spent = True
         self.is_leased = False
         self.own_open = pace.in_flight
-        self.own_last_send = -math.inf
+        self.own_last_send = pace.last_send if pace.in_flight else -math.inf
+        self.own_floor = replace(pace.floor)
+        """It counts from this worker's own requests."""
+        self._own_limits, self._own_luck, self._obeys_robots = pace.limits, 0.0, obeys_robots
+        self._floors: dict[str, tuple[float, bool]] = {}
         self.last_wanted: dict[str, float] = {}
         """When each worker last asked for the lease."""
         self._worker = ""
@@ -56,6 +78,12 @@ class SharedPace(HostPace):
     def has_learned(self) -> bool:
         controller = self.controller
         return bool(controller.rate.safe or controller.connections.cap)
+
+    def has_news(self, now: float) -> bool:
+        """Whether a worker that began from nothing could be less polite than this one."""
+        budget = self.budget()
+        is_recent = self.own_open > 0 or self.due_at_least() > now - _IDLE_AFTER
+        return is_recent or self.has_learned or (budget is not None and not budget.is_unused(now))
 
     def due_at_least(self) -> float:
         """Return the end of the waits that outlast every open request."""
@@ -73,14 +101,42 @@ class SharedPace(HostPace):
         if budget := self.budget():
             budget.load({})
 
+    def set_limits(self, limits: Limits) -> None:
+        self._own_limits = limits
+        self._take_lowest_floor()
+
     def set_robots_delay(self, seconds: float) -> None:
         self._own_robots_delay = seconds
-        super().set_robots_delay(max(seconds, self._fleet_robots_delay))
+        self._take_lowest_floor()
+
+    def own_floor_due(self) -> float:
+        """Return when this worker's floor has passed, if that is higher than the pace's."""
+        own = self._own_limits
+        delay = own.delay * (1 + own.jitter * self._own_luck)
+        is_higher = own.delay > self.limits.delay
+        return max(self.own_floor.due(delay) if is_higher else 0.0, self.own_robots_due())
+
+    def own_robots_due(self) -> float:
+        delay = self._robots_delay_for_us()
+        return self.own_floor.due(delay) if delay > self.robots_delay else 0.0
+
+    def _robots_delay_for_us(self) -> float:
+        return max(self._own_robots_delay, self._fleet_robots_delay if self._obeys_robots else 0.0)
+
+    def _take_lowest_floor(self) -> None:
+        own, robots = self._own_limits, self._robots_delay_for_us()
+        self._floors = {w: floor for w, floor in self._floors.items() if w in self.last_wanted}
+        others = [floor for worker, floor in self._floors.items() if worker != self._worker]
+        delay = min([own.delay, *(delay for delay, _ in others)])
+        super().set_limits(own if delay == own.delay else replace(own, delay=delay))
+        # A delay that stops the host has to be the pace's.
+        is_kept = robots > own.max_wait or all(obeys for _, obeys in others)
+        super().set_robots_delay(robots if is_kept else 0.0)
 
     def send(self, attempt: Attempt, now: float, luck: float = 0.0) -> None:
         super().send(attempt, now, luck)
         self.own_open += 1
-        self.own_last_send = now
+        self.own_last_send, self._own_luck = now, luck
         if self.is_leased:
             self._open[self._worker] += 1
 
@@ -107,17 +163,17 @@ class SharedPace(HostPace):
 
     def answered(self, attempt: Attempt, answer: Answer, now: float) -> Reaction:
         self.record("answered", attempt.copy(), answer, now)
+        is_page = answer.verdict is Verdict.HEALTHY and not attempt.is_robots
+        self.own_floor.answered(attempt.sent, now, is_page=is_page)
         return super().answered(attempt, answer, now)
 
-    def acquire(
-        self, worker: str, state: str | None, now: float, offset: float, uncertainty: float
-    ) -> None:
+    def acquire(self, worker: str, state: str | None, now: float, reader: StateReader) -> None:
         """Become the holder. If `state` is unreadable, keep our own copy and raise ValueError."""
         self._open = {}
         self._offer_budget(now)
         try:
             if state:
-                self._read_state(state, now, offset, uncertainty)
+                self._read_state(state, now, reader)
         finally:
             if worker != self._worker or worker not in self._open:
                 self._open[worker] = self.own_open
@@ -142,7 +198,10 @@ class SharedPace(HostPace):
             self._fleet_robots_expiry = now + idle_after
         self._published_waits = self._waits()
         robots = self._fleet_robots_delay, self._fleet_robots_expiry
-        handover = wire.Handover(self._open, self.last_wanted, *robots, uncertainty, self.budget())
+        self._floors[self._worker] = self._own_limits.delay, self._obeys_robots
+        handover = wire.Handover(
+            self._open, self.last_wanted, *robots, uncertainty, self.budget(), self._floors
+        )
         return wire.write_state(snapshot(self, offset, running=True), handover, now, offset)
 
     def give_up_lease(self) -> None:
@@ -158,6 +217,7 @@ class SharedPace(HostPace):
     def keep_only(self, workers: Container[str]) -> None:
         """Stop counting all other workers and their open requests."""
         self.last_wanted = {w: at for w, at in self.last_wanted.items() if w in workers}
+        self._take_lowest_floor()
         if self.is_leased:
             self._open = {w: n for w, n in self._open.items() if w in workers or w == self._worker}
             self.in_flight = sum(self._open.values())
@@ -186,28 +246,29 @@ class SharedPace(HostPace):
             self._unpublished.append(("spent", budget.copy()))
         self._may_know_of_more_spent = False
 
-    def _merge_budget(self, other: Budget, now: float) -> None:
-        """Of two copies that went separate ways, keep the one that has counted more requests."""
-        if (own := self.budget()) and max(other.usage(now))[0] > max(own.usage(now))[0]:
-            own.load(other.dump())
-
     def _waits(self) -> tuple[float, float, float, float]:
         """The facts behind the floor and the hold. Two copies of them merge in any order."""
         return self.floor.last_arrival, self.floor.quickest_page, self.held_since, self.held_until
 
-    def _read_state(self, state: str, now: float, offset: float, uncertainty: float) -> None:
-        saved, handover, offset = wire.read_state(state, now, offset, uncertainty)
+    def _read_state(self, state: str, now: float, reader: StateReader) -> None:
+        uncertainty = reader.clock.uncertainty
+        saved, handover, offset = wire.read_state(state, now, reader.clock.offset, uncertainty)
+        if not any(worker in reader.workers for worker in handover.last_wanted):
+            saved = reader.screen(saved)
         own_waits = self._waits()
+        brought = snapshot(self) if self.has_learned and not self._worker else None
         take_over(self, saved, offset, now=now)
+        if brought and not self.has_learned:  # We have it from a store that the others lack.
+            restore(self, brought, now=now)
         if handover.budget and (budget := self.budget()):
             budget.load(handover.budget.dump())
         self.floor.last_arrival += uncertainty + handover.uncertainty
         self._merge_waits(*own_waits)
-        self.jittered_delay = max(self.jittered_delay, self.limits.delay)
         self._fleet_robots_expiry = handover.robots_expiry
         self._fleet_robots_delay = handover.robots_delay if now < handover.robots_expiry else 0.0
-        self.set_robots_delay(self._own_robots_delay)
         self.last_wanted, self._open = handover.last_wanted, handover.open_requests
+        self._floors = dict(handover.floors)
+        self._take_lowest_floor()
 
     def _merge_waits(self, arrival: float, quickest: float, since: float, until: float) -> None:
         self.floor.arrived_by(arrival)
@@ -222,8 +283,8 @@ class SharedPace(HostPace):
         for kind, *details in events:
             if kind == "waits":
                 self._merge_waits(*details)
-            elif kind == "spent":
-                self._merge_budget(details[0], now)
+            elif kind == "spent" and (budget := self.budget()):
+                budget.merge(details[0])
             elif kind == "corrected" and (budget := self.budget()):
                 budget.correct(*details)
             elif kind == "release":

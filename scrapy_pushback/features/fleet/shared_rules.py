@@ -14,6 +14,7 @@ from typing import Any
 
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.scopes.names import is_limit_rule
+from scrapy_pushback.core.storage.screen import Screen
 from scrapy_pushback.features.fleet.script import KNOWLEDGE_TTL, Operation
 
 
@@ -21,6 +22,7 @@ class SharedRules:
     def __init__(self, core: Core, submit: Callable[[Operation], None]) -> None:
         self._rules, self._apply = core.scopes.rules, core.router.apply_rule
         self._decisions, self._submit = core.decisions, submit
+        self._passes = Screen(core).passes_rule
         self._unconfirmed: dict[str, Any] = {}
         """Our changes that have not come back from Redis yet."""
         core.hooks.rule_changed.append(self._changed)
@@ -42,10 +44,10 @@ class SharedRules:
                     # Our change is later in Redis's order than any other that arrives first.
                     if text == json.dumps(self._unconfirmed[key]):
                         del self._unconfirmed[key]
-                elif key not in self._rules or value != self._rules[key]:
+                elif self._passes(key) and (key not in self._rules or value != self._rules[key]):
                     self._apply(key, value)
             except ValueError as error:
-                message = "Ignoring the rule %r that Redis holds (%s)"
+                message = "Ignoring the rule %r that the fleet holds (%s)"
                 self._decisions.say(logging.WARNING, message, key, error)
 
     def _send(self, verb: str, key: str, value: Any) -> None:

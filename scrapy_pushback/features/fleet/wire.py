@@ -7,6 +7,7 @@ how far that is ahead of ours. Reading raises ValueError for a text that makes n
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from scrapy_pushback.core.storage.entries import clock_offset
@@ -14,7 +15,7 @@ from scrapy_pushback.features.fleet import version_1
 from scrapy_pushback.features.fleet.script import PACE_TTL, PROTOCOL
 from scrapy_pushback.pacing import codec
 from scrapy_pushback.pacing.budget import Budget
-from scrapy_pushback.pacing.codec import COUNT, NUMBER, TEXT, TIME
+from scrapy_pushback.pacing.codec import COUNT, FLAG, NUMBER, TEXT, TIME
 from scrapy_pushback.pacing.stored import ANSWER, ATTEMPT
 
 PaceEvent = tuple[Any, ...]
@@ -46,6 +47,8 @@ class Handover(NamedTuple):
     """The seconds by which the writer's reading of Redis's clock may be wrong."""
     budget: Budget | None = None
     """What is spent, if the scope is a stated limit."""
+    floors: Mapping[str, tuple[float, bool]] = {}
+    """Each worker's fixed delay, and whether it obeys robots.txt."""
 
 
 _HANDOVER = codec.record(
@@ -57,6 +60,7 @@ _HANDOVER = codec.record(
         "robots_expiry": ("robots_expiry", TIME),
         "uncertainty": ("uncertainty", NUMBER),
         "budget": ("budget", codec.optional(_BUDGET)),
+        "floors": ("floors", codec.mapping(codec.row(NUMBER, FLAG))),
     },
 )
 

@@ -16,22 +16,18 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from scrapy import signals
 from scrapy.utils.asyncio import create_looping_call
-from scrapy.utils.misc import load_object
 
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.features.fleet.lease_table import LeaseTable
+from scrapy_pushback.features.fleet.link import Venue
 from scrapy_pushback.features.fleet.membership import Membership
 from scrapy_pushback.features.fleet.pace_lease import PaceLease
-from scrapy_pushback.features.fleet.server import Server
 from scrapy_pushback.features.fleet.shared_rules import SharedRules
 
-# What a worker may take from a shared queue, besides one request for each host.
-_SPARE_REQUESTS = 8
 # Both in seconds.
 _TICK = 0.5
 # If Redis has lost its keys, the other workers need this long to publish their holds again.
@@ -39,13 +35,13 @@ _QUIET_AFTER_REJOINING = 0.25
 
 
 class Worker:
-    def __init__(self, core: Core, server: Server) -> None:
-        scheduler = load_object(core.crawler.settings["SCHEDULER"])
-        shares_queue = any(cls.__module__.startswith("scrapy_redis.") for cls in scheduler.__mro__)
+    """With `brings_paces`, the crawl may be under way, and tells the fleet all that it knows."""
+
+    def __init__(self, core: Core, venue: Venue, *, brings_paces: bool = False) -> None:
         core.traits.shares_paces = True
-        core.traits.spare_requests = _SPARE_REQUESTS if shares_queue else None
-        self._fleet = Membership(core.crawler, core.decisions, server, self)
-        self._leases = LeaseTable(core, self._fleet, server.clock)
+        self._brings_paces = brings_paces
+        self._fleet = Membership(core.crawler, core.decisions, venue, self)
+        self._leases = LeaseTable(core, self._fleet, venue.clock)
         self._rules = SharedRules(core, self._fleet.submit)
         self._ticker = create_looping_call(self._tick)
         core.hooks.wrap_pace.append(self._leases.add)
@@ -54,8 +50,16 @@ class Worker:
         core.hooks.reviewed.append(self._leases.reviewed)
         core.hooks.corrected.append(self._corrected)
         core.hooks.forgotten.append(self._leases.remove)
-        core.crawler.signals.connect(self._spider_opened, signals.spider_opened)
-        core.crawler.signals.connect(self._spider_closed, signals.spider_closed)
+
+    def start(self, delay: float = 0.0) -> None:
+        self._fleet.join_after(delay)
+        self._ticker.start(_TICK, now=False)
+
+    async def stop(self) -> None:
+        if self._ticker.running:
+            self._ticker.stop()
+        self._leases.close()
+        await self._fleet.leave()
 
     # The core's hooks
 
@@ -65,6 +69,8 @@ class Worker:
         extras = [self._leases[name] for name in sorted(route.extras)]
         for lease in (scope, host, *extras):
             lease.waiting_scopes.add(route.scope)
+        if (own := max(scope.pace.own_floor_due(), host.pace.own_robots_due())) > now:
+            return max(due, own)  # The others need not wait for this, so no lease is asked for.
         if now < fleet.fallback.until:
             due = fleet.fallback.due(scope, host, extras, due, now)
             if fleet.is_cut_off:
@@ -124,6 +130,8 @@ class Worker:
 
     def joined(self) -> None:
         self._rules.joined()
+        if self._brings_paces:
+            self._leases.request_all_with_news()
 
     def workers_left(self) -> None:
         self._leases.workers_left()
@@ -137,13 +145,3 @@ class Worker:
     def _tick(self) -> None:
         self._leases.tick(clock.now())
         self._fleet.keep_alive(clock.now())
-
-    def _spider_opened(self) -> None:
-        self._fleet.join()
-        self._ticker.start(_TICK, now=False)
-
-    async def _spider_closed(self) -> None:
-        if self._ticker.running:
-            self._ticker.stop()
-        self._leases.close()
-        await self._fleet.leave()

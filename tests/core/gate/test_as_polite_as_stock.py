@@ -1,7 +1,5 @@
 """Every way of slowing down that stock Scrapy honours."""
 
-import asyncio
-
 import pytest
 from scrapy import Request
 from scrapy.core.downloader import Downloader
@@ -158,13 +156,3 @@ async def test_slots_wait_for_a_crawl_delay_in_the_scheduler(serve):
     spider = await crawl(requests, Watchful, ROBOTSTXT_OBEY=True)
     # The first requests have left the scheduler before the delay is known.
     assert max(spider.in_downloader[200:]) <= 1
-
-
-async def test_two_crawlers_on_one_host_are_warned_once_that_their_paces_add_up(serve, caplog):
-    one, other = serve(), serve()
-    await crawl(one.urls(2))
-    await crawl(one.urls(2))
-    assert "add up" not in caplog.text
-    urls = one.urls(3) + other.urls(3)
-    await asyncio.gather(crawl(urls, DOWNLOAD_DELAY=1), crawl(urls, DOWNLOAD_DELAY=1))
-    assert caplog.text.count("add up") == 1

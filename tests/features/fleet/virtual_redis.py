@@ -9,7 +9,7 @@ import json
 import time
 from contextlib import ExitStack
 
-from scrapy_pushback.features.fleet import connection, membership
+from scrapy_pushback.features.fleet import connection
 
 _LATENCY = 0.0005
 
@@ -31,7 +31,6 @@ class VirtualLink:
             "call('TIME')", "{table.remove(ARGV), table.remove(ARGV)}"
         )
         monkeypatch.setattr(connection, "SCRIPT", script)
-        monkeypatch.setattr(membership, "Connection", Inline)
         monkeypatch.setattr("scrapy_pushback.features.fleet.Connection", Inline)
 
     def timed(self, script):

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from scrapy import Request
 
-from tests.support.crawling import Crawl, crawl
+from tests.support.crawling import Crawl, crawl, crawl_apart
 from tests.support.models import Ban, Bucket, FixedWindow, behind
 from tests.support.score import BUDGET
 from tests.support.site import gaps, slow_down
@@ -99,10 +99,12 @@ async def test_a_kill_loses_no_spent_request_and_no_hold(serve, state, tmp_path)
     assert len(held.hits) == 1
 
 
-async def test_two_crawls_on_one_file_share_every_window(serve, state):
+@pytest.mark.parametrize("shares", [False, True])
+async def test_two_crawls_on_one_file_share_every_window(serve, state, shares):
     site = serve()
     limits = {"PUSHBACK_LIMITS": {site.host: "20/minute; 70/day"}, "PUSHBACK_STATE": state}
-    await asyncio.gather(*(crawl(site.urls(60, f"/{n}/"), **limits) for n in range(2)))
+    limits["PUSHBACK_SHARE"] = shares
+    await asyncio.gather(*(crawl_apart(site.urls(60, f"/{n}/"), **limits) for n in range(2)))
     times = [hit.time for hit in site.hits]
     assert len(times) == 70
     assert all(later - earlier >= 60 for earlier, later in zip(times, times[20:], strict=False))
@@ -112,6 +114,7 @@ async def test_two_crawls_on_one_file_share_every_window(serve, state):
 async def test_a_crawl_that_learned_less_erases_nothing(serve, state):
     site = serve(lambda hit: {"/long": slow_down(5000), "/short": slow_down(5)}.get(hit.path))
     settings = {"PUSHBACK_STATE": state, "RETRY_ENABLED": False, "DOWNLOAD_DELAY": 5}
+    settings["PUSHBACK_SHARE"] = False
     unaware = [Request(site.url("/a"), priority=1), site.url("/short")]
     await asyncio.gather(crawl(unaware, **settings), crawl([site.url("/long")], **settings))
     assert (await crawl([site.url("/b")], **settings)).seconds > 4900
