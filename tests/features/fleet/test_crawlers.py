@@ -157,7 +157,7 @@ async def test_an_unreadable_state_is_replaced(serve, redis, caplog, state):
     redis.client.hset(f"pushback:v1:pace:{site.host}", "state", state)
     [spider] = await together(redis, site.urls(3))
     assert len(spider.responses) == 3
-    assert caplog.text.count("Ignoring what Redis holds") == 1
+    assert caplog.text.count("Ignoring what the fleet holds") == 1
 
 
 @pytest.mark.parametrize(

@@ -80,3 +80,15 @@ async def test_listing_creates_nothing_and_needs_a_place(pushback, state, tmp_pa
     assert not list(tmp_path.iterdir())
     with pytest.raises(UsageError, match="PUSHBACK_STATE, JOBDIR or PUSHBACK_REDIS_URL"):
         pushback("hosts")
+
+
+@pytest.mark.parametrize("option", ["decode_responses=True", "encoding=latin-1"])
+async def test_the_commands_work_with_any_url_that_a_crawl_takes(
+    web, fleet, redis, pushback, option
+):
+    site, settings = web.serve(slow_down(9000)), {"PUSHBACK_REDIS_URL": f"{redis.url}?{option}"}
+    redis.client.hset("pushback:v1:rules", "path shop.example [path /é]", '"http_429"')
+    await fleet(site.urls(1), **settings)
+    code, listing = pushback("hosts", **settings)
+    assert (code, "on hold for" in listing, "[path /é]" in listing) == (0, True, True)
+    assert pushback("forget", "shop.example", **settings)[0] == 0

@@ -1,5 +1,6 @@
 """The state file under faults."""
 
+import asyncio
 import sqlite3
 import time
 from contextlib import closing
@@ -7,9 +8,9 @@ from contextlib import closing
 import pytest
 
 from scrapy_pushback.features.state import state_file
-from tests.support.crawling import crawl
+from tests.support.crawling import Crawl, crawl
 from tests.support.process import Run, wait_until
-from tests.support.site import slow_down
+from tests.support.site import Reply, slow_down
 
 
 def execute(path, statement):
@@ -86,6 +87,43 @@ async def test_a_locked_file_delays_a_budgets_requests_and_nothing_else(serve, s
     assert limited.hits[1].time > free.hits[4].time
 
 
+@pytest.mark.virtual
+@pytest.mark.parametrize(("locked_for", "reason"), [(20, "finished"), (1000, "state_failed")])
+async def test_a_long_lock_is_reported_and_then_ends_the_crawl(
+    serve, state, caplog, locked_for, reason
+):
+    site = serve()
+    await crawl(PUSHBACK_STATE=state)
+    with closing(sqlite3.connect(state)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        running = Crawl(site.urls(3), PUSHBACK_STATE=state, PUSHBACK_LIMITS={site.host: "9/day"})
+        await asyncio.sleep(3)
+        assert caplog.text.count("is locked by another program") == 1
+        await asyncio.sleep(locked_for)
+    spider = await running
+    assert spider.stats["finish_reason"] == reason
+    assert len(site.hits) == (3 if reason == "finished" else 0)
+    assert spider.seconds < 65
+
+
+@pytest.mark.virtual
+async def test_a_lock_at_the_end_holds_up_no_other_crawl(serve, state, caplog):
+    await crawl(PUSHBACK_STATE=state)
+    with closing(sqlite3.connect(state)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        running = Crawl(serve(slow_down(9000)).urls(1), PUSHBACK_STATE=state)
+        assert (await crawl(serve().urls(3))).seconds < 1
+        assert 10 < (await running).seconds < 11
+    assert "latest changes are lost" in caplog.text
+
+
+@pytest.mark.virtual
+async def test_the_jobs_store_cannot_be_the_state_file(state):
+    with pytest.raises(ValueError, match="is the file in which JOBDIR keeps its job"):
+        await crawl(PUSHBACK_STATE=state, JOBDIR=state.parent)
+    assert not state.exists()
+
+
 def test_the_file_stays_bounded_and_keeps_what_lasts_longest(state, monkeypatch):
     monkeypatch.setattr(state_file, "MAX_ENTRIES", 2000)
     with closing(state_file.StateFile(state)) as file, file.transaction():
@@ -114,3 +152,15 @@ def test_processes_that_are_killed_on_one_file_never_overspend(serve, state, tmp
         assert "PUSHBACK_STATE" not in run.wait().log
     assert 116 <= len(site.hits) <= 120
     assert execute(state, "PRAGMA integrity_check") == [("ok",)]
+
+
+@pytest.mark.slow
+def test_a_job_that_is_killed_with_requests_open_never_overspends(serve, tmp_path):
+    site = serve(lambda hit: Reply(delay=3 if 4 < hit.number < 13 else 0))
+    settings = {"JOBDIR": "job", "PUSHBACK_LIMITS": {site.host: "20/hour"}, "PUSHBACK_MAX_WAIT": 60}
+    first = Run(tmp_path, site.urls(40), **settings)
+    wait_until(lambda: len(site.hits) >= 10)
+    first.process.kill()
+    first.wait()
+    Run(tmp_path, site.urls(40), **settings).wait()
+    assert 18 <= len(site.hits) <= 20
