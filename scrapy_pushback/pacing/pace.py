@@ -169,8 +169,7 @@ class HostPace:
         """Return why requests must fail now instead of waiting, if they must."""
         if self.robots_delay > self.limits.max_wait:
             return self._too_long("robots.txt asks for a delay", self.robots_delay)
-        held = self.held_until - self.held_since
-        if now < self.held_until and held > self.limits.max_wait:
+        if (held := self.held_until - now) > self.limits.max_wait:
             return self._too_long("the host asks for a wait", held)
         budget = self.failure_budget
         if budget is None or now < budget.gives_up_at:
