@@ -16,6 +16,7 @@ from scrapy.utils.misc import load_object
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.features.fleet.connection import Connection, OtherProtocol
 from scrapy_pushback.features.fleet.link import Venue
+from scrapy_pushback.features.fleet.old_names import hide_old_names
 from scrapy_pushback.features.fleet.server import Server
 from scrapy_pushback.features.fleet.worker import Worker
 
@@ -40,6 +41,8 @@ def _check(server: Server) -> None:
     """This blocks, as it must: once the crawl runs, an error would only be logged."""
     try:
         Connection(server, lambda *_: None).check()
+        with server.client() as client:
+            hide_old_names(client, server.prefix)
     except OtherProtocol as release:
         raise ValueError(
             f"PUSHBACK_REDIS_URL names a fleet at {server.address} in which workers of {release} "

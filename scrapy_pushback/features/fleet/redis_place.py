@@ -11,6 +11,7 @@ from scrapy.settings import BaseSettings
 
 from scrapy_pushback.core.scopes.names import subject_of_rule
 from scrapy_pushback.features.fleet import wire
+from scrapy_pushback.features.fleet.old_names import hide_old_names
 from scrapy_pushback.features.fleet.server import Server
 
 
@@ -59,6 +60,7 @@ class RedisPlace:
 
         try:
             with self._server.client() as client:
+                hide_old_names(client, self._prefix)
                 yield client
         except (RedisError, ValueError) as error:
             raise ValueError(

@@ -19,6 +19,7 @@ from scrapy.settings import BaseSettings
 
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.request.delays import hold_back
+from scrapy_pushback.core.scopes.names import current_rule_key
 from scrapy_pushback.core.storage.database import STORE_ERRORS
 from scrapy_pushback.core.storage.entries import Stamp, StoredEntry
 from scrapy_pushback.core.storage.paths import JOB_FILE
@@ -47,6 +48,10 @@ class JobScopes:
             arrivals = (self._row(name).get("last_arrival", 0.0) for name in self.names("pace"))
             stamp = Stamp(max(arrivals, default=0.0))
         self._offset = stamp.offset()
+        if not stamp.boot:  # An earlier release ran it last, and may have left a key in a name.
+            store.use_current_names()
+            rules = {current_rule_key(key): value for key, value in self._rules().items()}
+            store.set_value("rules", json.dumps(rules))
 
     def adopt_our_clock(self, spider: Spider | None) -> None:
         """Move the times at which requests may go. The keeper has moved those of the scopes."""

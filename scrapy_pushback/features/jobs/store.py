@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from scrapy_pushback.core.scopes.names import current_name
 from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.core.storage.database import (
     NewerFormat,
@@ -160,6 +161,24 @@ class Store:
     def replace(self, row: int, route: Route, pickle: bytes) -> None:
         query = "UPDATE requests SET scope = ?, host = ?, pickle = ? WHERE id = ?"
         self.execute(query, *_columns(route), pickle, row)
+
+    def use_current_names(self) -> None:
+        """Give each scope that an earlier release stored the name that it has today."""
+        self._db.create_function("current_name", 1, current_name)
+        self._db.create_function(
+            "current_route", 2, lambda *row: _columns(_route(*row).current())[0]
+        )
+        hosts = "SELECT host FROM requests"
+        for statement in (
+            "UPDATE requests SET scope = current_route(scope, host) "
+            "WHERE scope != host AND scope != current_route(scope, host)",
+            "UPDATE lost SET scope = current_name(scope) "
+            f"WHERE scope != current_name(scope) AND scope NOT IN ({hosts})",
+            "UPDATE OR REPLACE paces SET name = current_name(name) "
+            f"WHERE name != current_name(name) AND name NOT IN ({hosts})",
+            f"DELETE FROM answered WHERE host != current_name(host) AND host NOT IN ({hosts})",
+        ):
+            self.execute(statement)
 
     def waiting(self, *, is_start: bool, in_reverse: bool) -> Iterable[tuple[int, bytes]]:
         """Return the rows and requests, in the order in which those of one priority leave."""

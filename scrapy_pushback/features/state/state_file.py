@@ -17,6 +17,7 @@ from typing import Any
 from scrapy.settings import BaseSettings
 
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.scopes.names import current_name, current_rule_key
 from scrapy_pushback.core.storage.database import (
     STORE_ERRORS,
     NewerFormat,
@@ -87,6 +88,11 @@ class StateFile:
             self._db = open_database(path, _SCHEMA, timeout=_OPENING_TIMEOUT)
         except (*STORE_ERRORS, NewerFormat) as error:
             raise ValueError(explain(path, error)) from None
+        try:
+            self._hide_old_names()
+        except STORE_ERRORS as error:
+            self.close()
+            raise ValueError(explain(path, error)) from None
         self._db.execute("PRAGMA busy_timeout = 0")
 
     def wait_for_others(self) -> None:
@@ -140,6 +146,17 @@ class StateFile:
     def close(self) -> None:
         with suppress(sqlite3.Error):
             self._db.close()
+
+    def _hide_old_names(self) -> None:
+        """Release 0.2, which wrote no stamps, may have left a key in a name."""
+        self._db.execute("PRAGMA secure_delete = ON")
+        query = """SELECT kind, name FROM entries WHERE json NOT LIKE '%"stamp":%'"""
+        with self._db:
+            for kind, old in self._db.execute(query).fetchall():
+                if (new := current_rule_key(old) if kind == "rule" else current_name(old)) != old:
+                    statement = "UPDATE OR IGNORE entries SET name = ? WHERE kind = ? AND name = ?"
+                    self._db.execute(statement, (new, kind, old))
+                    self.delete(kind, old)
 
     def _prune(self, now: float) -> None:
         self._db.execute("DELETE FROM entries WHERE expires <= ?", (now,))
