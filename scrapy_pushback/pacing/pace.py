@@ -38,6 +38,9 @@ from scrapy_pushback.protocol.verdict import ANSWERS, FAILURES, Answer, Verdict
 _TIMER_SLACK = 0.004
 # Seconds of silence after which connections are likely closed, as for a new host.
 COLD_AFTER = 30.0
+# A hold that is too long is waited for once this share of `max_wait` is left of it. With the whole,
+# one just over the limit would fail the first requests and make the others wait for nearly as long.
+_LAST_OF_A_HOLD = 0.25
 # How often a host that was given up is tried, in the time that it took to give it up.
 _TRIES_AFTER_GIVING_UP = 3
 # A host whose limit we keep testing should not fill the log, so each time it takes this
@@ -169,7 +172,8 @@ class HostPace:
         """Return why requests must fail now instead of waiting, if they must."""
         if self.robots_delay > self.limits.max_wait:
             return self._too_long("robots.txt asks for a delay", self.robots_delay)
-        if (held := self.held_until - now) > self.limits.max_wait:
+        held, max_wait = self.held_until - self.held_since, self.limits.max_wait
+        if held > max_wait and self.held_until - now > max_wait * _LAST_OF_A_HOLD:
             return self._too_long("the host asks for a wait", held)
         budget = self.failure_budget
         if budget is None or now < budget.gives_up_at:

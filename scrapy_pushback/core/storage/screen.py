@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from scrapy_pushback.core.crawl import Crawl
-from scrapy_pushback.core.scopes.names import host_of, is_limit_rule
+from scrapy_pushback.core.scopes.names import host_of
 from scrapy_pushback.pacing.codec import load_fields
 from scrapy_pushback.pacing.stored import LASTING
 
@@ -25,7 +25,7 @@ class Screen:
 
     def passes_rule(self, key: str) -> bool:
         """Groups and paths are learned from refusals, so they are a part of backing off."""
-        return self._config.limits.backoff or is_limit_rule(key)
+        return self._config.limits.backoff or not key.startswith(("group ", "path "))
 
     def pace(self, name: str, form: Any) -> Any:
         """Return the part of a stored pace that binds. A damaged one raises ValueError."""

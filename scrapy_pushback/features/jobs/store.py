@@ -165,9 +165,7 @@ class Store:
     def use_current_names(self) -> None:
         """Give each scope that an earlier release stored the name that it has today."""
         self._db.create_function("current_name", 1, current_name)
-        self._db.create_function(
-            "current_route", 2, lambda *row: _columns(_route(*row).current())[0]
-        )
+        self._db.create_function("current_route", 2, _current_route)
         hosts = "SELECT host FROM requests"
         for statement in (
             "UPDATE requests SET scope = current_route(scope, host) "
@@ -252,6 +250,10 @@ def _columns(route: Route) -> tuple[str, str]:
 def _route(scope: str, host: str) -> Route:
     route = Route.decode(scope)
     return route if route.extras or route.not_before else Route(scope, host)
+
+
+def _current_route(scope: str, host: str) -> str:
+    return _columns(_route(scope, host).current())[0]
 
 
 def _connect(directory: Path) -> sqlite3.Connection:
