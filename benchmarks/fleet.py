@@ -1,4 +1,4 @@
-"""Several workers on one site, through one Redis. docs/benchmarks.md has the method."""
+"""Several workers on one site, through Redis or a state file. docs/benchmarks.md has the method."""
 
 from __future__ import annotations
 
@@ -32,11 +32,14 @@ class Case:
     site: Site
     workers: int
     part_of_duration: float = 1.0
+    has_redis: bool = True
 
 
+_NGINX = replace(SITES["nginx-10"], least_share=0.85, most_refused=0.03)
 CASES = {
     "crawl-delay": Case(Site("delay", "Crawl-delay 0.25", (4,), 0.9, crawl_delay=0.25), 3, 0.5),
-    "nginx-10": Case(replace(SITES["nginx-10"], least_share=0.85, most_refused=0.03), 4),
+    "nginx-10": Case(_NGINX, 4),
+    "state-file": Case(_NGINX, 2, 0.5, has_redis=False),
     "quota": Case(replace(SITES["quota"], least_share=0.85), 3, 0.25),
     "open": Case(replace(SITES["open"], least_share=0.8), 4, 0.25),
 }
@@ -69,8 +72,16 @@ def redis_usage(client: Redis) -> tuple[int, float]:
 
 def measure(name: str, case: Case, duration: float) -> list[str]:
     site, pages = case.site, round(max(case.site.rates) * PER_HOST * duration)
-    with serve([site]) as servers, redis_server() as (url, client):
-        settings = {"PUSHBACK_REDIS_URL": url}
+    with (
+        serve([site]) as servers,
+        redis_server() as (url, client),
+        tempfile.TemporaryDirectory() as directory,
+    ):
+        settings = (
+            {"PUSHBACK_REDIS_URL": url}
+            if case.has_redis
+            else {"PUSHBACK_STATE": f"{directory}/state"}
+        )
         job = Job("pushback", servers.roots, pages, queue_first=True, settings=settings)
         logs = [LOGS / f"{name}-{number}.log" for number in range(case.workers)]
         with crawling(dict.fromkeys(logs, job)) as crawls:
@@ -85,7 +96,7 @@ def measure(name: str, case: Case, duration: float) -> list[str]:
     trips = (calls - calls_before) / len(hits)
     is_met = not result.misses(site) and trips <= MOST_ROUND_TRIPS
     return [
-        site.title,
+        site.title if case.has_redis else f"{site.title}; a state file and no Redis",
         str(case.workers),
         f"{duration:.0f} s",
         f"{result.share:.1%} ({site.least_share:.0%})",

@@ -81,7 +81,7 @@ class LeaseTable:
 
     def use(self, lease: PaceLease, download: Download) -> None:
         lease.use(download)
-        lease.pace.own_floor.arrived_by(download.sent)
+        lease.pace.floors.own.arrived_by(download.sent)
         if lease.pace.is_leased and lease.pace.budget():
             self._save("save", lease)  # so that the request counts even if we are killed
         if lease.pace.is_leased and lease.is_contested:

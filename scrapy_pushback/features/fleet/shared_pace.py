@@ -6,19 +6,17 @@ that the worker who got it publishes. So the fleet is paced by the code that pac
 process, and learns from all of its requests.
 
 A worker without the lease keeps its last copy, to judge its own answers by.
-
-Where the settings of a scope's workers differ, the pace has the lowest of their floors. A worker
-with a higher one keeps that between its own requests.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 from scrapy_pushback.features.fleet import wire
+from scrapy_pushback.features.fleet.floors import Floors
 from scrapy_pushback.features.fleet.link import FleetClock
 from scrapy_pushback.pacing.budget import Budget
 from scrapy_pushback.pacing.pace import COLD_AFTER, HostPace
@@ -60,17 +58,12 @@ class SharedPace(HostPace):
         self.is_leased = False
         self.own_open = pace.in_flight
         self.own_last_send = pace.last_send if pace.in_flight else -math.inf
-        self.own_floor = replace(pace.floor)
-        """It counts from this worker's own requests."""
-        self._own_limits, self._own_luck, self._obeys_robots = pace.limits, 0.0, obeys_robots
-        self._floors: dict[str, tuple[float, bool]] = {}
+        self.floors = Floors(pace, obeys_robots=obeys_robots)
         self.last_wanted: dict[str, float] = {}
         """When each worker last asked for the lease."""
         self._worker = ""
         """The ID under which the fleet counts our open requests, if it does."""
         self._open: dict[str, int] = {}
-        self._own_robots_delay = pace.robots_delay
-        self._fleet_robots_delay = self._fleet_robots_expiry = 0.0
         self._unpublished: list[wire.PaceEvent] = []
         self._published_waits: tuple[float, ...] = self._waits()
 
@@ -102,41 +95,23 @@ class SharedPace(HostPace):
             budget.load({})
 
     def set_limits(self, limits: Limits) -> None:
-        self._own_limits = limits
+        self.floors.limits = limits
         self._take_lowest_floor()
 
     def set_robots_delay(self, seconds: float) -> None:
-        self._own_robots_delay = seconds
+        self.floors.robots_delay = seconds
         self._take_lowest_floor()
 
-    def own_floor_due(self) -> float:
-        """Return when this worker's floor has passed, if that is higher than the pace's."""
-        own = self._own_limits
-        delay = own.delay * (1 + own.jitter * self._own_luck)
-        is_higher = own.delay > self.limits.delay
-        return max(self.own_floor.due(delay) if is_higher else 0.0, self.own_robots_due())
-
-    def own_robots_due(self) -> float:
-        delay = self._robots_delay_for_us()
-        return self.own_floor.due(delay) if delay > self.robots_delay else 0.0
-
-    def _robots_delay_for_us(self) -> float:
-        return max(self._own_robots_delay, self._fleet_robots_delay if self._obeys_robots else 0.0)
-
     def _take_lowest_floor(self) -> None:
-        own, robots = self._own_limits, self._robots_delay_for_us()
-        self._floors = {w: floor for w, floor in self._floors.items() if w in self.last_wanted}
-        others = [floor for worker, floor in self._floors.items() if worker != self._worker]
-        delay = min([own.delay, *(delay for delay, _ in others)])
-        super().set_limits(own if delay == own.delay else replace(own, delay=delay))
-        # A delay that stops the host has to be the pace's.
-        is_kept = robots > own.max_wait or all(obeys for _, obeys in others)
-        super().set_robots_delay(robots if is_kept else 0.0)
+        self.floors.keep_only(self.last_wanted.keys() - {self._worker})
+        limits, robots_delay = self.floors.lowest()
+        super().set_limits(limits)
+        super().set_robots_delay(robots_delay)
 
     def send(self, attempt: Attempt, now: float, luck: float = 0.0) -> None:
         super().send(attempt, now, luck)
         self.own_open += 1
-        self.own_last_send, self._own_luck = now, luck
+        self.own_last_send, self.floors.luck = now, luck
         if self.is_leased:
             self._open[self._worker] += 1
 
@@ -164,7 +139,7 @@ class SharedPace(HostPace):
     def answered(self, attempt: Attempt, answer: Answer, now: float) -> Reaction:
         self.record("answered", attempt.copy(), answer, now)
         is_page = answer.verdict is Verdict.HEALTHY and not attempt.is_robots
-        self.own_floor.answered(attempt.sent, now, is_page=is_page)
+        self.floors.own.answered(attempt.sent, now, is_page=is_page)
         return super().answered(attempt, answer, now)
 
     def acquire(self, worker: str, state: str | None, now: float, reader: StateReader) -> None:
@@ -189,18 +164,18 @@ class SharedPace(HostPace):
         self.last_wanted[self._worker] = now
         idle_after = _IDLE_AFTER + 2 * len(self.last_wanted) * self.gap
         self.last_wanted = {w: at for w, at in self.last_wanted.items() if now - at < idle_after}
-        if now >= self._fleet_robots_expiry:
-            self._fleet_robots_delay = 0.0
-            self.set_robots_delay(self._own_robots_delay)
-        # A delay that stops the host would also keep the others from reading robots.txt.
-        if self._fleet_robots_delay <= self._own_robots_delay <= self.limits.max_wait:
-            self._fleet_robots_delay = self._own_robots_delay
-            self._fleet_robots_expiry = now + idle_after
+        floors = self.floors
+        floors.confirm_robots_delay(now, now + idle_after)
+        self._take_lowest_floor()
         self._published_waits = self._waits()
-        robots = self._fleet_robots_delay, self._fleet_robots_expiry
-        self._floors[self._worker] = self._own_limits.delay, self._obeys_robots
+        robots = floors.fleet_robots_delay, floors.fleet_robots_expiry
         handover = wire.Handover(
-            self._open, self.last_wanted, *robots, uncertainty, self.budget(), self._floors
+            self._open,
+            self.last_wanted,
+            *robots,
+            uncertainty,
+            self.budget(),
+            floors.of_all(self._worker),
         )
         return wire.write_state(snapshot(self, offset, running=True), handover, now, offset)
 
@@ -264,10 +239,10 @@ class SharedPace(HostPace):
             budget.load(handover.budget.dump())
         self.floor.last_arrival += uncertainty + handover.uncertainty
         self._merge_waits(*own_waits)
-        self._fleet_robots_expiry = handover.robots_expiry
-        self._fleet_robots_delay = handover.robots_delay if now < handover.robots_expiry else 0.0
         self.last_wanted, self._open = handover.last_wanted, handover.open_requests
-        self._floors = dict(handover.floors)
+        floors = self.floors
+        floors.others, floors.fleet_robots_expiry = handover.floors, handover.robots_expiry
+        floors.fleet_robots_delay = handover.robots_delay if now < handover.robots_expiry else 0.0
         self._take_lowest_floor()
 
     def _merge_waits(self, arrival: float, quickest: float, since: float, until: float) -> None:

@@ -69,8 +69,9 @@ class Worker:
         extras = [self._leases[name] for name in sorted(route.extras)]
         for lease in (scope, host, *extras):
             lease.waiting_scopes.add(route.scope)
-        if (own := max(scope.pace.own_floor_due(), host.pace.own_robots_due())) > now:
-            return max(due, own)  # The others need not wait for this, so no lease is asked for.
+        own = max(scope.pace.floors.delay_due(scope.pace), host.pace.floors.robots_due(host.pace))
+        if own > now:
+            return max(due, own)  # The others need not wait for this, so we ask for no lease.
         if now < fleet.fallback.until:
             due = fleet.fallback.due(scope, host, extras, due, now)
             if fleet.is_cut_off:
