@@ -46,7 +46,8 @@ def restore_stock(settings: BaseSettings) -> None:
         (RobotsMiddleware, RobotsTxtMiddleware),
         (CooperativeRetryMiddleware, RetryMiddleware),
     ):
-        place = remove_component(settings, MIDDLEWARES, ours)
+        place = position(settings, MIDDLEWARES, ours)
+        remove_component(settings, MIDDLEWARES, ours)
         if place is not None and position(settings, MIDDLEWARES, stock) is None:
             enable_component(settings, MIDDLEWARES, stock, place)
 

@@ -62,8 +62,8 @@ def hand_back(crawler: Crawler) -> None:
         raise explain(directory, error) from None
     logger.warning(
         "Handed the job in %s back to Scrapy, with %d requests. Scrapy waits for no hold, limit "
-        "or pushback_delay. The paces and %d lost requests stay in the store, for a run with "
-        "PUSHBACK_ENABLED.",
+        "or pushback_delay. The paces and %d lost requests stay in the store, for a run in "
+        "which the package is switched on.",
         directory,
         requests,
         lost,

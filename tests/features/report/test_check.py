@@ -24,6 +24,7 @@ ROBOTSTXT_OBEY = True
 DOWNLOAD_DELAY = 3
 FEEDS = {"items.json": {"format": "json", "overwrite": True}}
 JOBDIR = "job"
+PUSHBACK_OBSERVE = True
 PUSHBACK_LOG = "decisions.jsonl"
 HTTPCACHE_ENABLED = True
 LOG_FILE = "crawl.log"
