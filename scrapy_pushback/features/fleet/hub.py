@@ -8,9 +8,10 @@ Its times are on `time.monotonic`, which all processes of a machine have in comm
 from __future__ import annotations
 
 import json
+import sqlite3
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +35,30 @@ _OPENING_TIMEOUT = 0.1
 _PRUNE_EVERY = 60.0
 
 
+def _empty_if_abandoned(path: Path) -> None:
+    """Spare a run that follows a kill the wait for workers that only seem to be alive.
+
+    SQLite leaves its log behind only while the file is open, or after a crash. It gives an
+    exclusive lock only if nobody has the file open.
+    """
+    if not path.with_name(f"{path.name}-wal").exists():
+        return
+    with (
+        suppress(sqlite3.OperationalError),
+        closing(open_database(path, _SCHEMA, timeout=0, is_exclusive=True)) as db,
+        db,
+    ):
+        for table in ("crawls", "members", "paces", "lines", "events", "rules", "messages"):
+            db.execute(f"DELETE FROM {table}")
+
+
 class Hub:
     """Its methods never wait for a lock, and raise one of `database.STORE_ERRORS` instead."""
 
     def __init__(self, path: Path | None = None) -> None:
         self.path = path
+        if path:
+            _empty_if_abandoned(path)
         self._db = open_database(path or Path(":memory:"), _SCHEMA, timeout=_OPENING_TIMEOUT)
         self._db.execute("PRAGMA busy_timeout = 0")
         self._pruned_at = time.monotonic()

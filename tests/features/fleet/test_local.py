@@ -1,6 +1,7 @@
 """Crawlers in one process, and processes with one state file, share their paces without Redis."""
 
 import asyncio
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -167,6 +168,15 @@ async def test_a_lone_crawler_is_no_worker(serve, tmp_path, has_state):
     for _ in range(2):
         spider = await crawl(serve().urls(3), DOWNLOAD_DELAY=1, **settings)
         assert not [key for key in spider.stats if "fleet" in key]
+
+
+async def test_a_run_does_not_wait_for_processes_that_were_killed(serve, tmp_path):
+    site, settings = serve(), {"PUSHBACK_STATE": tmp_path / "live/state", "DOWNLOAD_DELAY": 0.5}
+    both = [crawl_apart(urls, **settings) for urls in portions(site, 2, 3)]
+    await asyncio.sleep(2)
+    killed = shutil.copytree(tmp_path / "live", tmp_path / "killed")
+    assert (await crawl_apart(site.urls(2), PUSHBACK_STATE=killed / "state")).seconds < 0.5
+    await asyncio.gather(*both)
 
 
 async def test_a_damaged_hub_costs_only_the_sharing(serve, tmp_path, caplog):
