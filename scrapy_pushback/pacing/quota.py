@@ -18,6 +18,11 @@ from scrapy_pushback.protocol.quota_headers import MAX_QUOTAS, SHORT_WINDOW, Quo
 # Resets come in whole seconds, so two readings of one window differ by up to this.
 _ROUNDING = 1.0
 _POLICY_MARGIN = 1.02
+# A policy names no end, so it ends when this many answers in a row have declared nothing.
+_UNDECLARED_TO_LAPSE = 3
+
+WITHDRAWN = (Quota("withdrawn", 0.0, 0.0, is_policy=True),)
+"""In the place of an answer's quotas, this says that the earlier ones were another scope's."""
 
 
 @dataclass(slots=True)
@@ -83,9 +88,19 @@ class Window:
 class DeclaredQuotas:
     windows: dict[str, Window] = field(default_factory=dict)
     policy_gap: float = 0.0
+    concurrency: int = 0
+    """The most requests that may be open, or 0 for any number."""
+    undeclared: int = 0
+    """The latest answers in a row that declared nothing."""
+
+    @property
+    def binds(self) -> bool:
+        return bool(self.windows or self.policy_gap or self.concurrency)
 
     def read(self, quotas: tuple[Quota, ...], sent: float, now: float) -> None:
         """Take in one answer, which may have declared nothing."""
+        if quotas == WITHDRAWN:
+            self.windows.clear()
         balances = {quota.name for quota in quotas if not quota.is_policy}
         for name, window in list(self.windows.items()):
             if name in balances:
@@ -93,15 +108,18 @@ class DeclaredQuotas:
             window.remaining -= 1
             if sent >= window.renews:
                 del self.windows[name]
-        if quotas:
-            self.policy_gap = 0.0
+        self.undeclared = 0 if quotas else min(self.undeclared + 1, _UNDECLARED_TO_LAPSE)
+        if quotas or self.undeclared == _UNDECLARED_TO_LAPSE:
+            self.policy_gap, self.concurrency = 0.0, 0
         policies = {quota.name for quota in quotas if quota.is_policy}
         for quota in quotas:
             self._read_one(quota, sent, now, has_policy=quota.name in policies)
 
     def _read_one(self, quota: Quota, sent: float, now: float, *, has_policy: bool) -> None:
         short = quota.seconds <= SHORT_WINDOW
-        if quota.is_policy and short:
+        if quota.is_policy and not quota.seconds:
+            self.concurrency = int(min(quota.requests, self.concurrency or math.inf))
+        elif quota.is_policy and short:
             gap = quota.seconds / quota.requests * _POLICY_MARGIN
             self.policy_gap = max(self.policy_gap, min(gap, SHORT_WINDOW))
         elif quota.name in self.windows:
@@ -119,6 +137,8 @@ class DeclaredQuotas:
             )
 
     def due(self, last_send: float, in_flight: int) -> float:
+        if 0 < self.concurrency <= in_flight:
+            return math.inf
         due = last_send + self.policy_gap
         for window in self.windows.values():
             due = max(due, window.due(last_send, in_flight))

@@ -76,6 +76,8 @@ _WINDOW: Fields = {
 _QUOTAS: Fields = {
     "windows": ("windows", mapping(record(Window, _WINDOW))),
     "policy_gap": ("policy_gap", NUMBER),
+    "concurrency": ("concurrency", COUNT),
+    "undeclared": ("undeclared", COUNT),
 }
 LASTING: Fields = {
     "held_since": ("held_since", TIME),

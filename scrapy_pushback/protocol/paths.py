@@ -31,6 +31,15 @@ def templates_of(path: str) -> list[str]:
     return templates
 
 
+def resource_of(path: str) -> str:
+    """Return the start of a path up to its first id, such as /api/v2/channels/7, if it has one."""
+    start, segments = _split(path)
+    for count, segment in enumerate(segments[:_MOST_SEGMENTS], 1):
+        if _DIGIT.search(segment):
+            return mask_path("/".join([start, *segments[:count]]))
+    return ""
+
+
 def _split(path: str) -> tuple[str, list[str]]:
     path = path[:_LONGEST_PATH]
     start = _COMMON_START.match(path)

@@ -70,6 +70,9 @@ FORMS = (
 RESOURCE_HEADERS = ("x-ratelimit-resource", "x-ratelimit-bucket", "ratelimit-name")
 """Each of these says which of a host's several quotas the request drew on."""
 
+CONCURRENCY_HEADERS = ("x-concurrency-limit", "x-concurrency-limit-limit")
+"""Each of these gives the most requests that may be open at once."""
+
 SHOPIFY_BUCKET = "x-shopify-shop-api-call-limit"
 SHOPIFY_DRAIN_SECONDS = 20.0
 """A bucket of 40 requests leaks two a second, and one of 400 leaks twenty."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from scrapy_pushback.protocol.masking import looks_secret
 from scrapy_pushback.protocol.quota_forms import (
+    CONCURRENCY_HEADERS,
     FORMS,
     RESOURCE_HEADERS,
     SHOPIFY_BUCKET,
@@ -36,7 +37,9 @@ _POLICY_HEADERS = ("ratelimit-policy", "x-ratelimit-policy")
 _FORMS_BY_HEADER = {
     name: form for form in FORMS for name in (form.remaining, *form.sizes, *form.resets)
 }
-QUOTA_HEADERS = frozenset(["ratelimit", SHOPIFY_BUCKET, *_POLICY_HEADERS, *_FORMS_BY_HEADER])
+QUOTA_HEADERS = frozenset(
+    ["ratelimit", SHOPIFY_BUCKET, *CONCURRENCY_HEADERS, *_POLICY_HEADERS, *_FORMS_BY_HEADER]
+)
 
 # A window of unknown length is taken for the shortest in use. If it is longer, one refusal says so.
 _UNKNOWN_WINDOW = 1.0
@@ -52,7 +55,10 @@ class Quota(NamedTuple):
     requests: float
     seconds: float
     is_policy: bool = False
-    """The host gave only the size of its window, not what is left of it."""
+    """The host gave only the size of its window, not what is left of it.
+
+    A policy of no seconds is a limit on the requests that are open at once.
+    """
     resource: str = ""
     """The host's name for the quota, if it has several. It is short and safe to log."""
     lacks_reset: bool = False
@@ -78,6 +84,7 @@ def declared_quotas(headers: Headers, now: float, *, refused: bool = False) -> t
         *_policies(headers),
     ]
     quotas = [quota for reading in _merged(readings) for quota in _quotas(reading, refused)]
+    quotas += _concurrency(headers)
     quotas.sort(key=lambda quota: quota.requests)
     resource = _resource(headers)
     return tuple(quota._replace(resource=resource) for quota in quotas[:MAX_QUOTAS])
@@ -139,6 +146,18 @@ def _policies(headers: Headers) -> Iterator[_Reading]:
             if parameters.get("qu", "requests") == "requests":
                 size, window = _amount(parameters.get("q", item)), _amount(parameters.get("w"))
                 yield _Reading(_name(item), size, window)
+
+
+def _concurrency(headers: Headers) -> list[Quota]:
+    limits: list[object] = [
+        each for key in CONCURRENCY_HEADERS for each in list_members(headers, key)
+    ]
+    for field in _POLICY_HEADERS:
+        for _, parameters in _structured(headers, field, "list") or ():
+            if parameters.get("qu") == "concurrent-requests":
+                limits.append(parameters.get("q"))
+    least = min((limit for limit in map(_amount, limits) if limit and limit >= 1), default=None)
+    return [Quota("concurrency", least, 0.0, is_policy=True)] if least else []
 
 
 def _structured_balances(headers: Headers) -> Iterator[_Reading]:

@@ -18,7 +18,8 @@ from scrapy_pushback.core.learning.owner import may_be_a_limit, owner_of
 from scrapy_pushback.core.learning.sections import Sections
 from scrapy_pushback.core.request.state import FetchState, has_state
 from scrapy_pushback.core.retries.state import RetryState
-from scrapy_pushback.core.scopes.names import account_label_in, kind_of, scope_name
+from scrapy_pushback.core.scopes.names import kind_of
+from scrapy_pushback.core.scopes.quota_scopes import QuotaScopes
 from scrapy_pushback.pacing.records import Attempt, Reaction
 from scrapy_pushback.protocol.verdict import ANSWERS, FAILURES, Answer, Verdict
 
@@ -36,6 +37,7 @@ class Teacher:
         self._gate = gate
         self._groups = SiblingGroups(crawl)
         self._sections = Sections(crawl)
+        self._quotas = QuotaScopes(crawl)
         self._has_met_refusal = False
 
     def describe(self, download: Download) -> None:
@@ -57,16 +59,10 @@ class Teacher:
         route = download.route
         if not (answer.retry_after or answer.quotas or route.extras or download.pace.quotas):
             return
-        if answer.quotas and not self._config.trusts_quotas_of(route.host):
-            answer = answer._replace(quotas=())
         account = route.extras[0] if route.extras and kind_of(route.extras[0]) == "account" else ""
-        if answer.quotas and (quota := self._named_quota(download, answer, account)):
-            # A wait that comes while the quota has requests left is some other limit's.
-            own_wait = answer.retry_after if answer.quota_is_spent else None
-            self._obey_in(quota, download, answer._replace(retry_after=own_wait))
-            answer = answer._replace(
-                quotas=(), retry_after=None if own_wait else answer.retry_after
-            )
+        parts, answer = self._quotas.divide(download, answer, account or route.scope)
+        for quota, part in parts.items():
+            self._obey_in(quota, download, part)
         is_a_wait = answer.retry_after and answer.verdict in FAILURES
         scope = self._owner(download, answer) if is_a_wait else account or route.scope
         if scope != route.scope and kind_of(scope) in _INFERRED:
@@ -123,12 +119,6 @@ class Teacher:
             self._has_met_refusal = True
             self._groups.refused(download, answer, clock.now())
             self._sections.refused(download, answer, clock.now())
-
-    def _named_quota(self, download: Download, answer: Answer, account: str) -> str | None:
-        host, resource = download.route.host, answer.quotas[0].resource
-        if resource or answer.verdict is Verdict.HEALTHY:
-            self._router.learn_quota(download.request, host, resource)
-        return scope_name(host, "quota", resource) + account_label_in(account) if resource else None
 
     def _obey_in(self, scope: str, download: Download, answer: Answer) -> None:
         if hold := self._scopes[scope].obey(_attempt_in(scope, download), answer, clock.now()):

@@ -26,8 +26,13 @@ class NamedQuotas:
         self._sections: Counter[str] = Counter()
         self._usual = ""
 
+    def __contains__(self, quota: str) -> bool:
+        return quota in self._names
+
     def predict(self, method: str, path: str) -> str:
         """Return the name of a quota, or "" for none."""
+        if not self._quotas:
+            return ""
         keys = ((method, template) for template in reversed(templates_of(path)))
         return next((self._quotas[key] for key in keys if key in self._quotas), self._usual)
 

@@ -4,6 +4,7 @@
     api.example.com [account 1a2b3c4d5e6f]
     api.example.com/search [limit]                  a pattern of PUSHBACK_LIMITS
     api.example.com [quota search]
+    api.example.com [quota 1a2b /channels/7]        a quota that counts each resource apart
     shop.example [path /search]
     *.shop.example [group]
 

@@ -17,6 +17,7 @@ from scrapy_pushback.core.scopes.stated_limits import Pattern, StatedLimits, par
 from scrapy_pushback.exceptions import HostUnavailable
 from scrapy_pushback.pacing.budget import Budget, Rate
 from scrapy_pushback.pacing.pace import HostPace
+from scrapy_pushback.pacing.quota import DeclaredQuotas
 from scrapy_pushback.pacing.records import Action, Limits, Step
 from scrapy_pushback.protocol.keys import mask_slot
 from scrapy_pushback.protocol.masking import slot_name
@@ -31,6 +32,7 @@ class Scopes:
         self._config = config
         self._decisions = decisions
         self._hooks = hooks
+        self.trusts_quotas_of = config.trusts_quotas_of
         self._slot_limits: dict[str, Limits] = {}
         # The request's main pace keeps the delay and the concurrency, so the others keep neither.
         self._rate_only = replace(
@@ -129,6 +131,8 @@ class Scopes:
         if kind == "limit" and (rates := self.stated.rates.get(subject_of(name))):
             self.budgets[name] = Budget(rates)
             self.used_patterns.add(subject_of(name))
+        if kind == "quota":  # Nothing says how much it has left until one request is answered.
+            pace.quotas = DeclaredQuotas(concurrency=1)
         for wrap in self._hooks.wrap_pace:
             pace = wrap(name, pace)
         self.paces[name] = pace

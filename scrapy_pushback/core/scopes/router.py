@@ -9,6 +9,7 @@ later runs can be given. Rules are a stored format.
 
     "limit example.com/search"                "10/minute", or None once it is lifted
     "path shop.example [path /search]"        how that path refuses, such as "http_429"
+    "quota a.example [quota default]"         the methods and paths that alone declare that quota
     "group *.example.com [group]"             the hosts of that domain that are not members
     "group 192.0.2.7 [group]"                 the hosts at that address that are members
 """
@@ -25,7 +26,7 @@ from scrapy_pushback.adapter.engine import has_own_downloader_method, slot_key
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.hooks import Hooks
 from scrapy_pushback.core.request.state import FetchState
-from scrapy_pushback.core.scopes.named_quotas import NamedQuotas
+from scrapy_pushback.core.scopes.host_quotas import HostQuotas
 from scrapy_pushback.core.scopes.names import (
     account_label,
     account_label_in,
@@ -48,7 +49,7 @@ class Router:
         self._scopes = scopes
         self._stated = scopes.stated
         self._hooks = hooks
-        self._quotas: dict[str, NamedQuotas] = {}
+        self.quotas: dict[str, HostQuotas] = {}
         self._sections: dict[str, set[str]] = {}
         """For each host, the sections that have a limiter of their own."""
         self._domain_groups: dict[str, frozenset[str]] = {}
@@ -75,12 +76,12 @@ class Router:
             route = in_slot(slot_key(self._crawler, request), host)
         if host in self.addresses and route.scope == host:
             route = Route(self.addresses[host], host)
-        if account is None and not (self._stated.rates or self._quotas or self._sections):
+        if account is None and not (self._stated.rates or self.quotas or self._sections):
             return route
         label = "" if account is None else account_label(str(account))
         names = [host] if label else []
         url = urlparse_cached(request)
-        if host in self._quotas and (quota := self._quotas[host].predict(request.method, url.path)):
+        if host in self.quotas and (quota := self.quotas[host].predict(request.method, url.path)):
             names.append(scope_name(host, "quota", quota))
         if host in self._sections and (section := section_of(url.path)) in self._sections[host]:
             names.append(scope_name(host, "path", section))
@@ -120,12 +121,11 @@ class Router:
         is_member = domain in self._domain_groups and host not in self._domain_groups[domain]
         return scope_name(f"*.{domain}", "group") if is_member else None
 
-    def learn_quota(self, request: Request, host: str, quota: str) -> None:
-        """Note the quota that a request drew on, or "" if its answer named none."""
-        if quota or host in self._quotas:
-            quotas = self._quotas.setdefault(host, NamedQuotas())
-            if quotas.learn(request.method, urlparse_cached(request).path, quota):
-                self.revision += 1
+    def quotas_of(self, host: str) -> HostQuotas:
+        """Whoever changes what these predict must raise `revision`."""
+        if host not in self.quotas:
+            self.quotas[host] = HostQuotas()
+        return self.quotas[host]
 
     def learn_address(self, host: str, address: str) -> None:
         self.addresses[host] = address
@@ -146,6 +146,8 @@ class Router:
         elif kind == "path":
             sections = self._sections.setdefault(subject_of(name), set())
             (sections.add if value else sections.discard)(name.partition(" [path ")[2][:-1])
+        elif kind == "quota":
+            self._apply_quota(subject_of(name), value)
         elif kind == "group":
             self._apply_group(name, value)
         self._scopes.rules[key] = value
@@ -164,6 +166,13 @@ class Router:
         patterns = {*self._stated.for_host(host), *self._stated.for_url(host, port_of(page), path)}
         return patterns.difference(self._stated.for_host(renderer))
 
+    def _apply_quota(self, host: str, carriers: list[list[str]] | None) -> None:
+        if self._scopes.trusts_quotas_of(host):
+            quota = self.quotas_of(host).unnamed
+            quota.is_narrow = bool(carriers) or quota.is_ever_missing
+            for method, template in carriers or ():
+                quota.learn(method, template, carries=True)
+
     def _apply_group(self, name: str, hosts: list[str] | None) -> None:
         subject = subject_of(name)
         if not subject.startswith("*."):
@@ -176,5 +185,5 @@ class Router:
             self._domain_groups[subject[2:]] = frozenset(hosts)
 
     def _forget(self, name: str) -> None:
-        self._quotas.pop(name, None)
+        self.quotas.pop(name, None)
         self.addresses.pop(name, None)

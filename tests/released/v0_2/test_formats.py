@@ -14,6 +14,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from redis import Redis
 from scrapy import Request
 
 from scrapy_pushback import is_resuming
@@ -114,6 +115,8 @@ async def test_spent_budgets_count(run):
 
 
 async def test_a_declared_quota_stays_spent(run):
+    # A page that came without the quota would show that it has ended. A 404 shows nothing.
+    run.sites["quota.example"].respond = 404
     await run.crawl(urls("quota.example/new", 5), stop_after=300)
     assert 1 <= len(run.arrivals("quota.example")) <= 2
 
@@ -183,3 +186,42 @@ def test_a_decision_log_is_reported(tmp_path):
     assert any(line.startswith("http://broken.example/3 HTTP 500") for line in lines)
     assert "api.example 150 8 0 1 in 1 s a learned limit" in lines
     assert "skipped" not in report.stdout.lower()
+
+
+KEY = "9aa3d95b3bc440fa88ea12eaa4456161"
+
+
+@pytest.fixture
+def with_keys_in_names(tmp_path, monkeypatch):
+    """The fixtures as 0.2 would have left them, had a slot and two paths been keys."""
+    directory = tmp_path / "fixtures"
+    directory.mkdir()
+    for name in ("job.sql", "state.sql", "redis.json"):
+        text = (FIXTURES / name).read_text()
+        for plain, secret in {"slow-lane": KEY, "/paid": f"/{KEY}", "/search": f"/{KEY}"}.items():
+            text = text.replace(plain, secret)
+        (directory / name).write_text(text)
+    monkeypatch.setitem(globals(), "FIXTURES", directory)
+    monkeypatch.setitem(sites.SLOTS, "lane.example", KEY)
+    monkeypatch.setitem(sites.SETTINGS, "PUSHBACK_LIMITS", {f"keys.example/{KEY}": "10/day"})
+
+
+async def test_names_that_hold_a_key_are_found_and_hidden(with_keys_in_names, run, pushback):
+    assert KEY not in pushback("hosts", **run.settings)[1]
+    spider = await run.crawl(
+        [
+            *in_slot("lane.example", urls("lane.example/new", 15)),
+            *urls(f"books.example/{KEY}/new", 15),
+            *with_key(OTHER_KEY, urls(f"keys.example/{KEY}/new", 10)),
+        ]
+    )
+    assert RATE / 4 < run.rate("lane.example") < 2 * RATE
+    assert RATE / 4 < run.rate("books.example") < 2 * RATE
+    assert 10 - sites.SPENT_BY_KEY - len(run.arrivals("keys.example")) in {0, 1}
+    assert KEY not in str(spider.decisions)
+    assert pushback("forget", KEY, **run.settings)[0] == 0
+    if "PUSHBACK_STATE" in run.settings:
+        assert KEY.encode() not in Path(run.settings["PUSHBACK_STATE"]).read_bytes()
+    if url := run.settings.get("PUSHBACK_REDIS_URL"):
+        with Redis.from_url(url) as client:
+            assert not client.keys(f"*{KEY}*")
