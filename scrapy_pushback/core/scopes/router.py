@@ -2,7 +2,8 @@
 
 Requests are queued by the scopes that depend on their URL and meta. The scopes that bind a
 whole host are added only when a queue is asked whether it is due. So a new limit for a host
-takes effect at once, and none of the host's queued requests has to be moved.
+takes effect at once, and none of the host's queued requests has to be moved. A stated limit
+gets a queue only once it has been reached, so that until then it leaves the crawl's order alone.
 
 What is not in the settings is a *rule*: a key and a JSON value, which other processes and
 later runs can be given. Rules are a stored format.
@@ -23,6 +24,7 @@ from scrapy.crawler import Crawler
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.adapter.engine import has_own_downloader_method, slot_key
+from scrapy_pushback.core import clock
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.hooks import Hooks
 from scrapy_pushback.core.request.state import FetchState
@@ -30,6 +32,7 @@ from scrapy_pushback.core.scopes.host_quotas import HostQuotas
 from scrapy_pushback.core.scopes.names import (
     account_label,
     account_label_in,
+    kind_of,
     scope_name,
     subject_of,
 )
@@ -59,15 +62,32 @@ class Router:
         self._completed: dict[Route, Route] = {}
         self.addresses: dict[str, str] = {}
         """With CONCURRENT_REQUESTS_PER_IP, the address of each host, which is then its slot."""
-        self.revision = 0
-        """Goes up whenever the route of a request may have changed."""
+        self._reached: set[str] = set()
+        self.revision = int(bool(self._stated.rates))
+        """Goes up whenever the route of a request may have changed. While it is 0, queues need
+        not check theirs. So it starts at 1 if there is a stated limit, which may be reached."""
         hooks.forgotten.append(self._forget)
 
     def route(self, request: Request) -> Route:
-        return self.complete(self.queue_route(request))
+        return self.complete(self._own_route(request))
 
     def queue_route(self, request: Request) -> Route:
-        """Return a request's route, without the scopes that bind its whole host."""
+        """Return a request's route, without whole hosts' scopes and unreached limits."""
+        route = self._own_route(request)
+        if route.extras and self._stated.rates:
+            return route._replace(extras=tuple(filter(self._has_queue, route.extras)))
+        return route
+
+    def _has_queue(self, name: str) -> bool:
+        if name in self._reached or kind_of(name) != "limit":
+            return True
+        pace, budget = self._scopes[name], self._scopes.budgets.get(name)
+        # A limit has a gap once it is spent, or from the start if it is spread evenly.
+        if (budget and budget.gap) or pace.held_until > clock.now():
+            self._reached.add(name)
+        return name in self._reached
+
+    def _own_route(self, request: Request) -> Route:
         route = route_of(request)
         host, account = route.host, request.meta.get("pushback_account")
         if route == UNPACED:
@@ -186,4 +206,5 @@ class Router:
 
     def _forget(self, name: str) -> None:
         self.quotas.pop(name, None)
+        self._reached.discard(name)
         self.addresses.pop(name, None)

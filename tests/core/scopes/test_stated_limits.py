@@ -175,3 +175,11 @@ async def test_a_limited_path_gets_its_turns_under_the_limit_of_its_host(serve):
     times = [hit.time - site.hits[0].time for hit in site.hits if "search" in hit.path]
     assert len(times) == 20
     assert times[-1] < 13
+
+
+async def test_a_limit_that_is_not_reached_leaves_the_order_alone(web):
+    site = web.serve(host=HOST)
+    paths = [f"/{'search' if number % 4 == 3 else 'pages'}/{number}" for number in range(20)]
+    limits = {f"{HOST}/search": "100/hour"}
+    await crawl(list(map(site.url, paths)), PUSHBACK_LIMITS=limits, CONCURRENT_REQUESTS=1)
+    assert site.paths == paths
