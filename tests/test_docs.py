@@ -41,7 +41,8 @@ def test_examples_run(page):
     assert len(list(examples_in(page))) == page.read_text().count("```python")
 
 
-async def test_the_set_ups_turn_the_package_on(serve):
+async def test_the_set_ups_turn_the_package_on(serve, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # An example may write a log.
     set_ups = [
         {name: value for name, value in names.items() if name.isupper()}
         for page in PAGES
