@@ -6,7 +6,10 @@ Loading checks what it reads, and raises ValueError for a value of the wrong kin
 
 from __future__ import annotations
 
+import base64
 import math
+import struct
+from array import array
 from collections.abc import Callable, Mapping
 from enum import Enum
 from operator import attrgetter
@@ -41,6 +44,27 @@ TIME = Codec(
     lambda value, offset: _checked(value, float, int) and value - offset,
 )
 """Seconds since the epoch. 0 stands for "never" on every clock."""
+
+
+def _load_bytes(text: Any, offset: float) -> bytearray:
+    return bytearray(base64.b64decode(_checked(text, str), validate=True))
+
+
+def _dump_times(times: array[float], offset: float) -> list[Any]:
+    return [offset, base64.b64encode(struct.pack(f"<{len(times)}d", *times)).decode()]
+
+
+def _load_times(saved: Any, offset: float) -> array[float]:
+    written, packed = row(NUMBER, BYTES).load(saved, offset)
+    if len(packed) % 8:
+        raise ValueError("expected times of 8 bytes each")
+    shift = written - offset
+    return array("d", [each + shift for each in struct.unpack(f"<{len(packed) // 8}d", packed)])
+
+
+BYTES = Codec(lambda value, _: base64.b64encode(value).decode(), _load_bytes)
+TIMES = Codec(_dump_times, _load_times)
+"""Many times, packed as they are, after the offset that puts them on the stored clock."""
 
 
 def optional(codec: Codec) -> Codec:

@@ -1,69 +1,44 @@
-"""The adaptive part of a pace: a state machine over a classifier and an estimator.
+"""The adaptive part of a pace.
 
 Theory of operation
 -------------------
 
-A site tells us nothing but how it answers. `Controller.answered` takes each answer and asks:
+A site tells us nothing but how it answers. Real limiters are few in kind (limiters.py), and we
+hold a log of what we sent (log.py). So when failures come, we ask which limiter would have given
+these answers (fit.py), and act on the reply:
 
-1. If it failed, why? (attribution.py) A page's fault or chance costs a mild backoff, which
-   the next healthy answers take away. Only a suspicion of the host changes the phase.
-2. If the host is suspected, is it really at fault, and when is it back? (episode.py)
-3. Once it is back, what did it accept before it refused? (rate.py, concurrency.py)
+1. If the page is at fault (attribution.py), or no limiter, ban or outage explains the failure
+   better than chance does, it costs a mild backoff, which the next healthy answers take away.
+2. Otherwise an episode begins (episode.py). The host is paused until it is likely to accept
+   again, and control requests make sure that the pages are not at fault after all.
+3. Once it serves a page again, it is paced by the limiter that fits (learned.py). That is a plain
+   rate if the failures follow our load but no model fits, and none after an outage.
+4. The limiter is a guess, so it is tested again before it has cost much (guess.py).
 
-::
+Apart from all this, latency sets a delay (latency.py) and a cap on open requests
+(server_queue.py). The parameters are in tuning.py.
 
-    SLOW_START   no limit is known, and latency sets the delay (latency.py)
-    BACK_OFF     an episode: a pause, then one request at a time
-    CRUISE       at the rate that is known to be safe
-    PROBE        at a higher rate, to see whether that is safe too
-
-    any phase -- the host is suspected -----------------------------> BACK_OFF
-    BACK_OFF  -- it was an outage or a declared quota --------------> the phase before
-    BACK_OFF  -- the first refusal, whose estimate is likely low ---> PROBE
-    BACK_OFF  -- a later refusal -----------------------------------> CRUISE
-    BACK_OFF  -- it was a cap on connections, chance or bad pages --> SLOW_START
-    CRUISE    -- a probe's gain is now worth its price -------------> PROBE
-    PROBE     -- it has outlasted the limiter's depth --------------> CRUISE, faster
-
-Every transition is in this file, and the parameters are in tuning.py. A request is *fresh*
-if it was sent after the latest pause began. Others say nothing about the pace since then, so
-eight requests that fail together are one step.
+A request is *fresh* if it was sent after the latest pause began. Others say nothing about the
+pace since then, so eight requests that fail together are one step.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from enum import Enum
 
 from scrapy_pushback.pacing.attribution import Attribution
-from scrapy_pushback.pacing.concurrency import ConnectionCap, ServerQueue
-from scrapy_pushback.pacing.episode import (
-    CONTROLS_THAT_CLEAR_THE_HOST,
-    NO_LONG_EPISODE,
-    Episode,
-    LongEpisode,
-)
+from scrapy_pushback.pacing.episode import CONTROLS_THAT_CLEAR_THE_HOST, SEVERAL, Episode
+from scrapy_pushback.pacing.fit import Fit
 from scrapy_pushback.pacing.latency import LatencyDelay
-from scrapy_pushback.pacing.rate import LARGEST_STEP, LearnedRate
-from scrapy_pushback.pacing.records import (
-    Action,
-    AtFault,
-    Attempt,
-    Knowledge,
-    Limits,
-    Reaction,
-    Step,
-)
+from scrapy_pushback.pacing.learned import LearnedLimits
+from scrapy_pushback.pacing.records import Action, AtFault, Attempt, Limits, Reaction, Step
+from scrapy_pushback.pacing.server_queue import ServerQueue
 from scrapy_pushback.pacing.tuning import TUNING
 from scrapy_pushback.protocol.verdict import FAILURES, Answer, Verdict
 
-
-class Phase(str, Enum):
-    SLOW_START = "slow_start"
-    BACK_OFF = "back_off"
-    CRUISE = "cruise"
-    PROBE = "probe"
+# Seconds. Even a burst is spaced a little, so that a refusal is known before many more have gone.
+_BURST_GAP = 0.02
 
 
 @dataclass(slots=True)
@@ -71,38 +46,20 @@ class Controller:
     limits: Limits
     least_gap: float = 0.0
     """The floor. Backoff multiplies the whole gap, so it must know of it."""
-    sending_phase: Phase = Phase.SLOW_START
-    """The phase, or during an episode the one that it interrupted."""
-    responses_left: int = 0
-    """Until a cruise or a probe ends."""
-    no_probe_before: float = 0.0
-    """A ban that is remembered from another day is not risked again until then."""
-    learned_at: float = 0.0
-    """When the host last confirmed or corrected the learned limit."""
     episode: Episode | None = None
     backoff_gap: float = 0.0
     paused_at: float = -math.inf
     paused_until: float = 0.0
     wants_control: bool = False
     """The next request should be a control request."""
-    last_long_episode: LongEpisode = NO_LONG_EPISODE
-    pages_before_outage: int = 0
     attribution: Attribution = field(default_factory=Attribution)
-    rate: LearnedRate = field(default_factory=LearnedRate)
+    learned: LearnedLimits = field(default_factory=LearnedLimits)
     latency: LatencyDelay = field(default_factory=LatencyDelay)
-    connections: ConnectionCap = field(default_factory=ConnectionCap)
     queue: ServerQueue = field(default_factory=ServerQueue)
 
     @property
-    def phase(self) -> Phase:
-        return Phase.BACK_OFF if self.episode else self.sending_phase
-
-    @property
     def learned_gap(self) -> float:
-        if not self.rate.safe:
-            return 0.0
-        step = self.rate.step if self.sending_phase is Phase.PROBE else 1.0
-        return min(1 / (self.rate.safe * step), self.limits.max_delay)
+        return min(self.learned.gap, self.limits.max_delay) if self.learned.guesses else 0.0
 
     @property
     def gap(self) -> float:
@@ -110,8 +67,22 @@ class Controller:
 
     @property
     def concurrency(self) -> int:
-        allowed = self.limits.concurrency
-        return min(allowed, self.connections.cap or allowed, self.queue.cap or allowed)
+        allowed = min(self.limits.concurrency, self.queue.cap or self.limits.concurrency)
+        if not self.learned.guesses:
+            return allowed
+        return int(min(allowed, self.learned.cap(may_test=self.episode is None)))
+
+    def spacing(self, in_flight: int) -> float:
+        """Return the least seconds since the last request. A learned limit may allow a burst."""
+        return max(self.latency.spacing(in_flight, self.limits), self.backoff_gap)
+
+    def due(self, last_send: float, in_flight: int) -> float:
+        due = max(last_send + self.spacing(in_flight), self.paused_until)
+        if self.episode or not self.learned.guesses:  # An episode's pause rests on a newer fit.
+            return due
+        spacing = min(self.learned.guesses[0].limiter.gap / 4, _BURST_GAP)
+        allowed = max(self.learned.due(), last_send + spacing)
+        return max(due, min(allowed, last_send + self.limits.longest_pause))
 
     @property
     def _healthy_gap(self) -> float:
@@ -126,23 +97,22 @@ class Controller:
         if answer.verdict is Verdict.HEALTHY:
             self._served(attempt, now, reaction)
         elif answer.verdict is Verdict.HOP:
-            self._count_accepted(attempt)  # It may yet end on a block page, so nothing more.
+            self._log(attempt, None, now)  # It may yet end on a block page, so nothing more.
         elif answer.verdict in FAILURES or answer.verdict is Verdict.ERROR:
-            gap = self.gap
-            reaction.repeats = self.attribution.repeats(attempt)
+            gap, reaction.failed_with = self.gap, answer.cause
             reaction.fault = self._failed(attempt, answer, now, reaction)
-            reaction.is_refusal = reaction.fault is AtFault.HOST or self.attribution.is_limiters(
-                answer
-            )
-            reaction.retries_needed = self.attribution.retries_needed
-            is_unknown = (
-                self.attribution.pages and self.attribution.is_lasting(answer.cause) is None
-            )
-            if self.episode and is_unknown:
-                reaction.retry_early = self.episode.is_tested_by(answer)
+            self._advise_retry(attempt, answer, reaction)
             if self.gap < gap:  # Only a healthy answer speeds a host up.
                 self.backoff_gap = gap
+        else:
+            self.learned.discard(attempt)
         return reaction
+
+    def passed_over(self, attempt: Attempt, answer: Answer) -> None:
+        """Take in an answer that must teach nothing. An open episode still has to be settled."""
+        self.learned.discard(attempt)
+        if self.episode and answer.verdict in FAILURES and self.limits.backoff:
+            self.wants_control = not attempt.is_control
 
     def refuses_with(self, signature: str) -> bool:
         """Whether the host has been shown to turn requests away like this."""
@@ -150,211 +120,191 @@ class Controller:
         is_shown = episode is not None and episode.control_failed and episode.signature == signature
         return is_shown or signature == self.attribution.limiter
 
-    # Phases
-
-    def _slow_start(self) -> None:
-        self.sending_phase, self.rate = Phase.SLOW_START, LearnedRate()
-
-    def _cruise(self) -> None:
-        self.sending_phase, self.responses_left = Phase.CRUISE, self.rate.cruise_length
-        self.rate.requests_in_phase = 0
-        if not self.responses_left:
-            self._probe()
-
-    def _probe(self) -> None:
-        self.sending_phase, self.responses_left = Phase.PROBE, self.rate.probe_length
-        self.rate.requests_in_phase = 0
-
-    def start_from(self, known: Knowledge, now: float) -> None:
-        """Cruise at a limit learned elsewhere. The older it is, the sooner it is tested."""
-        weight = 0.5 ** (max(0.0, now - known.learned_at) / TUNING.memory_half_life)
-        if not self.limits.backoff or weight < TUNING.tolerated_share:
-            return
-        self.learned_at, self.attribution.limiter = min(known.learned_at, now), known.signature
-        self.connections.start_from(known.concurrency)
-        if known.rate <= 0:
-            return
-        self.last_long_episode = LongEpisode(known.ban, known.ban)
-        self.rate = LearnedRate.starting_from(known, weight)
-        if known.ban and known.is_firm:
-            self.no_probe_before = self.learned_at + TUNING.memory_half_life
-        self._cruise()
-
     def forget_limit(self) -> None:
-        """Drop the learned rate and all backoff, as the limit has turned out to be another's."""
-        self._slow_start()
-        self.episode, self.wants_control = None, False
-        self.backoff_gap = self.paused_until = self.no_probe_before = 0.0
-        self.last_long_episode, self.connections = NO_LONG_EPISODE, ConnectionCap()
+        """Drop what was learned and all backoff, as the limit has turned out to be another's."""
+        self.episode, self.wants_control, self.learned = None, False, LearnedLimits()
+        self.backoff_gap = self.paused_until = 0.0
         self.attribution.limiter, self.attribution.signatures = "", ()
+
+    def blame_the_pages(self, episode: Episode) -> None:
+        """End an episode whose failures say nothing about the host."""
+        self.episode, self.wants_control, self.backoff_gap = None, False, 0.0
+        self.attribution.found_bad_pages(episode.answer)
+        self.learned.log.excuse(episode.began)
+
+    def _log(self, attempt: Attempt, failure: Answer | None, now: float) -> None:
+        learned = self.learned
+        if not attempt.in_flight:  # Another scope's request, whose verdict this one only shares.
+            if failure and failure.verdict is Verdict.BLOCKED:
+                learned.log.settle(attempt.sent, 1, failure.cause)
+        elif attempt.is_cached:
+            learned.discard(attempt)
+        elif failure and failure.verdict is Verdict.BLOCKED and attempt.redirected_at:
+            learned.discard(attempt)  # The redirect to this block page was the refusal.
+            learned.log.settle(attempt.redirected_at, attempt.in_flight, failure.cause)
+        else:
+            learned.log.settle(attempt.sent, attempt.in_flight, failure.cause if failure else None)
+            if attempt.tests and failure is None:
+                learned.passed(attempt, now)
+
+    def _fit(self, answer: Answer, now: float) -> Fit:
+        fit = Fit(self.learned.log, answer, now, self.latency.mean)
+        self.attribution.evidence(answer).chance = fit.chance
+        return fit
+
+    def _is_fresh(self, attempt: Attempt, answer: Answer) -> bool:
+        """A redirect to a block page was a refusal already, however late the page is fetched."""
+        if attempt.redirected_at and answer.verdict is Verdict.BLOCKED:
+            return attempt.redirected_at >= self.paused_at
+        return attempt.sent >= self.paused_at
 
     # Healthy answers
 
     def _served(self, attempt: Attempt, now: float, reaction: Reaction) -> None:
         is_fresh = attempt.sent >= self.paused_at
-        self.attribution.served(attempt)
-        if is_fresh and self.episode and attempt.is_control:
-            self._control_passed(self.episode, attempt, reaction)
-        elif is_fresh and self.episode:
-            if attempt.failed_at is not None or self.episode.control_failed:
-                self.attribution.found_passing(self.episode.signature)
-            self._recovered(self.episode, attempt, reaction)
-        elif is_fresh:
-            self._speed_up(attempt, now)
-        self._count_accepted(attempt)
+        self._log(attempt, None, now)
+        if attempt.is_cached:  # A cached copy says nothing of the server behind the cache.
+            self.attribution.pages += not attempt.is_control
+        else:
+            self.attribution.served(attempt)
+            if is_fresh and self.episode and attempt.is_control:
+                self._control_passed(self.episode, reaction)
+            elif is_fresh and self.episode:
+                self._recovered(self.episode, attempt, now)
+        if self.backoff_gap and is_fresh and not self.episode:
+            healthy = self._healthy_gap
+            excess = (self.backoff_gap - healthy) / 2
+            self.backoff_gap = healthy + excess if excess > healthy / 8 else 0.0
         if self.limits.rate_only or not attempt.is_timed:
             return
         self.latency.follow(attempt, self.limits, self.concurrency, may_fall=is_fresh)
         if attempt.in_flight and not attempt.hops and attempt.failed_at is None:
             self.queue.follow(attempt, self.latency, now)
 
-    def _count_accepted(self, attempt: Attempt) -> None:
-        if attempt.in_flight and not (attempt.is_control and self.episode):
-            self.rate.count_accepted()
-            self.connections.accept(attempt.in_flight)
-
-    def _speed_up(self, attempt: Attempt, now: float) -> None:
-        if self.backoff_gap:
-            healthy = self._healthy_gap
-            excess = (self.backoff_gap - healthy) / 2
-            self.backoff_gap = healthy + excess if excess > healthy / 50 else 0.0
-        if now < self.no_probe_before:
-            return
-        is_capped = self.connections.cap and self.learned_gap * self.concurrency < self.latency.mean
-        if is_capped and self.connections.begins_trial(attempt.in_flight):
-            # Sent back to back, the extra request would trip a rate limit just as well.
-            throughput = (self.connections.cap - 1) / self.latency.mean
-            self.rate.climb_from(throughput, step=TUNING.mild_backoff)
-            self._probe()
-        elif attempt.at_limit and self.rate.safe:
-            self.responses_left -= 1
-            if self.sending_phase is Phase.CRUISE:
-                self.rate.cruised()
-                if self.responses_left <= 0:
-                    self._probe()
-            elif self.responses_left <= 0:
-                self.rate.probe_passed(self.last_long_episode.length)
-                self.learned_at = now
-                self._cruise()
-
     # Failures
 
     def _failed(self, attempt: Attempt, answer: Answer, now: float, reaction: Reaction) -> AtFault:
         episode, attribution = self.episode, self.attribution
-        is_fresh = self._failure_is_fresh(attempt, answer)
-        if attempt.redirected_at and answer.verdict is Verdict.BLOCKED:
-            self.rate.requests = max(0, self.rate.requests - 1)  # The redirect was the refusal.
+        is_fresh = self._is_fresh(attempt, answer)
+        if episode and (answer.cause == episode.signature or not attribution.is_an_answer(answer)):
+            fault = self._failed_in_episode(episode, attempt, answer, now, reaction)
+            if fault is AtFault.HOST and (episode.control_failed or not is_fresh):
+                reaction.failed_with = ""
+            return fault
+        is_in_a_bad_run = answer.cause == attribution.bad_pages
+        if (is_in_a_bad_run or attribution.is_the_page(attempt, answer)) and not attempt.is_control:
+            self._page_failed(attempt, answer, reaction)
+            return AtFault.PAGE
+        self._log(attempt, answer, now)
         if episode:
-            if answer.cause == episode.signature or not attribution.is_an_answer(answer):
-                return self._failed_in_episode(episode, attempt, answer, now, reaction)
             if is_fresh and not attempt.is_control:
-                self._recovered(episode, attempt, reaction)
-        fault = AtFault.CHANCE if episode else attribution.classify(attempt, answer)
-        if fault is AtFault.HOST:
-            if is_fresh:
-                self._back_off(attempt, answer, now, reaction)
-            return self._fault_in_episode()
-        is_ordinary = attribution.is_ordinary_error(answer)
-        may_be_refusal = answer.cause == attribution.limiter or not (self.rate.safe or is_ordinary)
-        if attempt.in_flight and (fault is AtFault.PAGE or not may_be_refusal):
-            self.rate.count_accepted()  # A limiter counts a bad page like any other.
-        if fault is AtFault.PAGE and answer.cause == attribution.limiter and self.rate.safe:
-            # Bad pages that look like refusals would hide a probe's, so none is made among them.
-            self.sending_phase = Phase.CRUISE
-            self.responses_left = max(self.rate.cruise_length, TUNING.small_sample)
-        if attempt.failed_at is None:
-            self._back_off_mildly(answer, reaction)
-        if (fault is AtFault.PAGE or is_ordinary) and self.limits.backoff:
-            self.wants_control |= attribution.needs_check(answer)
-        self.wants_control |= attribution.in_doubt == answer.cause and self.limits.backoff
-        return fault
+                self._recovered(episode, attempt, now)
+        elif not (is_fresh or attribution.is_an_answer(answer)):
+            return AtFault.UNCLEAR
+        elif fit := self._suspicion(attempt, answer, now):
+            if fit.blame > 0.5 and attribution.is_limiters(answer):
+                reaction.failed_with = ""
+            return self._back_off(attempt, fit, now, reaction)
+        self._back_off_mildly(attempt, answer, reaction)
+        return AtFault.CHANCE
 
-    def _failure_is_fresh(self, attempt: Attempt, answer: Answer) -> bool:
-        """A redirect to a block page was a refusal already, however late the page is fetched."""
-        if attempt.redirected_at and answer.verdict is Verdict.BLOCKED:
-            return attempt.redirected_at >= self.paused_at
-        return attempt.sent >= self.paused_at
+    def _page_failed(self, attempt: Attempt, answer: Answer, reaction: Reaction) -> None:
+        # A limiter counts a bad page like any other, as it did the last time.
+        self.learned.log.settle(attempt.sent, attempt.in_flight)
+        if attempt.failed_at is not None and attempt.failed_with == answer.cause:
+            self.learned.log.settle(attempt.failed_at, 1)
+        self.wants_control |= self.attribution.bad_run_needs_check() and self.limits.backoff
+        self._back_off_mildly(attempt, answer, reaction)
 
-    def _back_off_mildly(self, answer: Answer, reaction: Reaction) -> None:
+    def _suspicion(self, attempt: Attempt, answer: Answer, now: float) -> Fit | None:
+        """Return the fit by which the host is suspected, if it is."""
+        is_suspect = self.attribution.suspects_at_once(attempt, answer)
+        if not (self.attribution.raises_alarm(answer) or is_suspect):
+            return None
+        fit = self._fit(answer, now)
+        if is_suspect or (fit.blame > 0.5 and not self.attribution.needs_a_control(answer)):
+            return fit
+        self.wants_control |= fit.blame > 0.5 and self.limits.backoff
+        return None
+
+    def _advise_retry(self, attempt: Attempt, answer: Answer, reaction: Reaction) -> None:
+        attribution = self.attribution
+        reaction.is_refusal = reaction.fault is AtFault.HOST or attribution.is_limiters(answer)
+        reaction.repeats = attribution.repeats(attempt, answer)
+        reaction.may_pass = attribution.may_pass(attempt, answer)
+        if self.episode and attribution.pages and attribution.is_new(answer):
+            reaction.retry_early = self.episode.is_tested_by(answer)
+
+    def _back_off_mildly(self, attempt: Attempt, answer: Answer, reaction: Reaction) -> None:
         healthy, gap = self._healthy_gap, self._whole_gap
         raised = min(gap * TUNING.mild_backoff, 2 * healthy, self.limits.max_delay)
-        if self.limits.backoff and raised > gap:
+        if self.limits.backoff and raised > gap and attempt.failed_at is None:
             self.backoff_gap = raised
             reason = f"{answer.words} raises the delay a little, to {raised:.2f} s"
             reaction.steps.append(Step(Action.BACKOFF, "page_error", reason, raised))
 
-    def _back_off(self, attempt: Attempt, answer: Answer, now: float, reaction: Reaction) -> None:
-        gap, max_delay = self._whole_gap, self.limits.max_delay
-        # A limit that was only just exceeded needs no more than a doubled gap to recover.
-        is_slight = attempt.at_limit and self.rate.step < LARGEST_STEP
-        pause = min(max(2 * gap, 0.0 if is_slight else TUNING.shortest_pause), max_delay)
-        if self.rate.is_banned_for_excess and answer.cause == self.attribution.limiter:
-            pause = max(pause, self.last_long_episode.pause)
-        self.episode = Episode(
-            answer.cause,
-            now,
-            level=attempt.in_flight,
-            sending_rate=1 / max(self._healthy_gap, 1e-6),
-            at_limit=attempt.at_limit,
-            names_the_rate=answer.names_the_rate,
-            named_a_wait=answer.retry_after is not None,
-            may_be_outage=answer.may_be_outage,
-            quota_is_spent=answer.quota_is_spent,
-            pause=pause,
-            pages=int(attempt.failed_at is None),
-            control_failed=attempt.is_control,
-        )
+    # Episodes
+
+    def _back_off(self, attempt: Attempt, fit: Fit, now: float, reaction: Reaction) -> AtFault:
+        episode = self.episode = Episode(fit.answer, attempt.sent, was_a_test=bool(attempt.tests))
+        episode.is_known = fit.answer.cause == self.attribution.limiter
+        episode.pages, episode.control_failed = int(not attempt.is_control), attempt.is_control
         if self.limits.backoff:
-            self.backoff_gap = min(2 * gap, max_delay)
-            self.wants_control = attempt.failed_at is not None and not answer.names_the_rate
-        self._pause(self.episode, answer, now, reaction)
+            # The fit knows better how long a learned limit needs, so that part is not doubled.
+            doubled = 2 * max(self.least_gap, self.latency.gap, self.backoff_gap)
+            raised = max(doubled, TUNING.mild_backoff * self.learned_gap)
+            self.backoff_gap = min(raised, self.limits.max_delay)
+            is_retry = attempt.failed_at is not None
+            self.wants_control = is_retry and not self.attribution.is_limiters(fit.answer)
+        episode.plan_pause(fit, self.backoff_gap, self.limits, now)
+        return self._pause(episode, fit.answer, now, reaction)
 
     def _failed_in_episode(
         self, episode: Episode, attempt: Attempt, answer: Answer, now: float, reaction: Reaction
     ) -> AtFault:
-        is_first = attempt.failed_at is None and not attempt.is_control
-        episode.pages += is_first
-        if not self._failure_is_fresh(attempt, answer):
-            return self._fault_in_episode()
-        # A host that says "slow down" in so many words is believed for a while, whatever
-        # happens to the control page.
-        is_believed = is_first and answer.names_the_rate and episode.pause < TUNING.long_pause
+        attribution, is_other = self.attribution, answer.cause != episode.signature
+        episode.count_page(attempt)
+        if not self._is_fresh(attempt, answer):
+            self._log(attempt, answer, now)
+            return self._fault_in(episode)
+        # A host that refuses as its limiter does is believed for a while, without a control.
+        is_believed = attribution.is_limiters(answer) and episode.failed_tries < SEVERAL
         if attempt.is_control:
             episode.control_failed, episode.controls_passed = True, 0
         elif episode.controls_passed and not is_believed:
-            self.wants_control, episode.signature = True, answer.cause
+            self._log(attempt, answer, now)
+            self.wants_control, episode.answer = True, answer
             return AtFault.UNCLEAR
-        elif not episode.control_failed and self.attribution.is_the_page(attempt, answer):
+        elif (is_other or not episode.control_failed) and attribution.is_the_page(attempt, answer):
+            self.learned.discard(attempt)
             self.wants_control = self.limits.backoff
             return AtFault.PAGE
         # The control page may have gone bad itself, so queued requests take turns with it.
         self.wants_control = self.limits.backoff and not (
-            attempt.is_control or episode.controls_passed
+            attempt.is_control or episode.controls_passed or is_believed
         )
-        episode.recovered_at = None
-        if self.attribution.pages:
-            episode.lengthen_pause(
-                now, self.last_long_episode, self.rate.seconds_ahead, self.limits
-            )
-        else:
+        episode.failed_tries += 1
+        episode.other_failures += is_other
+        if not attribution.pages:
+            self._log(attempt, answer, now)
             episode.double_pause(self.limits.max_delay)
-        self._pause(episode, answer, now, reaction)
-        return self._fault_in_episode()
+        elif is_other and episode.other_failures < SEVERAL:
+            self.learned.discard(attempt)  # It may be a stray error of a host that is open again.
+            self.wants_control = False
+            episode.pause = max(self.backoff_gap, TUNING.shortest_pause * episode.other_failures)
+        else:
+            episode.answer = episode.answer if is_other else answer
+            self._log(attempt, episode.answer, now)
+            episode.plan_pause(self._fit(episode.answer, now), self.backoff_gap, self.limits, now)
+        return self._pause(episode, answer, now, reaction)
 
-    def _fault_in_episode(self) -> AtFault:
+    def _fault_in(self, episode: Episode) -> AtFault:
         """A host that has never served a page may have none that it would serve."""
-        episode, attribution = self.episode, self.attribution
-        if not (episode and attribution.pages and self.limits.backoff):
-            return AtFault.UNCLEAR
-        is_sure = (
-            episode.control_failed
-            or episode.names_the_rate
-            or episode.signature == attribution.limiter
-            or episode.pages >= TUNING.run_length
-        )
-        return AtFault.HOST if is_sure else AtFault.UNCLEAR
+        is_sure = episode.is_widespread or self.attribution.is_limiters(episode.answer)
+        is_hosts = is_sure and self.attribution.pages and self.limits.backoff
+        return AtFault.HOST if is_hosts else AtFault.UNCLEAR
 
-    def _pause(self, episode: Episode, answer: Answer, now: float, reaction: Reaction) -> None:
+    def _pause(self, episode: Episode, answer: Answer, now: float, reaction: Reaction) -> AtFault:
         self.paused_at = now
         episode.pause = min(episode.pause, self.limits.longest_pause)
         if self.limits.backoff:
@@ -364,95 +314,24 @@ class Controller:
                 f"the delay is now {self._whole_gap:.2f} s"
             )
             reaction.steps.append(Step(Action.BACKOFF, answer.cause, reason, self._whole_gap))
+        return self._fault_in(episode)
 
-    # The end of an episode
-
-    def _control_passed(self, episode: Episode, attempt: Attempt, reaction: Reaction) -> None:
+    def _control_passed(self, episode: Episode, reaction: Reaction) -> None:
         episode.controls_passed += 1
-        episode.recovered_at = episode.recovered_at or attempt.sent
         self.wants_control = 1 < episode.controls_passed < CONTROLS_THAT_CLEAR_THE_HOST
         if episode.controls_passed >= CONTROLS_THAT_CLEAR_THE_HOST:
-            self.episode, self.backoff_gap = None, 0.0
-            self.attribution.found_bad_pages(episode.signature)
-            was_misled = self.attribution.limiter in {"", episode.signature}
-            if was_misled and self.attribution.is_lasting(episode.signature):
-                self.attribution.limiter = ""
-                self._give_speed_back()
+            self.blame_the_pages(episode)
             reason = "control requests are served, so the pages are at fault and not the host"
             reaction.steps.append(Step(Action.RESUME, "bad_pages", reason, self._whole_gap))
 
-    def _recovered(self, episode: Episode, attempt: Attempt, reaction: Reaction) -> None:
+    def _recovered(self, episode: Episode, attempt: Attempt, now: float) -> None:
         self.episode, self.wants_control = None, False
-        seconds = (episode.recovered_at or attempt.sent) - episode.began
-        if episode.quota_is_spent or not (self.limits.backoff and self.rate.requests):
-            self.rate.seconds += min(seconds, self._whole_gap)
-        elif self._was_outage(episode, seconds):
-            self.rate.start_measuring()
-        else:
-            self._learn(episode, seconds, reaction)
-            self.learned_at = attempt.sent
+        if episode.answer.quota_is_spent or not self.limits.backoff:
+            self.learned.log.excuse(episode.began)
+            return
+        fit, closed_for = self._fit(episode.answer, now), attempt.sent - episode.began
+        if self.learned.adopt(fit, closed_for, now, was_tested=episode.was_a_test):
+            self.attribution.found_limit(episode.answer)
             self.backoff_gap = 0.0  # The pause has served it, and what was learned takes over.
-
-    def _was_outage(self, episode: Episode, seconds: float) -> bool:
-        """Server errors for a long time are an outage, unless they recur as a window's would."""
-        if not (episode.may_be_outage and episode.failed_tries and seconds > TUNING.long_pause):
-            return False
-        if episode.signature == self.attribution.limiter and self.last_long_episode.length:
-            return False
-        pages = self.rate.since_long_episode.requests
-        earlier, self.pages_before_outage = self.pages_before_outage, pages
-        return pages > 2 * earlier
-
-    def _learn(self, episode: Episode, seconds: float, reaction: Reaction) -> None:
-        rate, attribution, signature = self.rate, self.attribution, episode.signature
-        pause = episode.as_pause(seconds, self._healthy_gap, rate.seconds)
-        if pause.is_long:
-            self.last_long_episode = episode.to_remember(seconds, self.last_long_episode)
-        # Lone failures may be chance, so it takes more to name the limiter's signature.
-        is_prompt = rate.requests < TUNING.small_sample
-        is_retest = self.sending_phase is Phase.PROBE and rate.refused < math.inf
-        is_certain = (
-            episode.names_the_rate
-            or pause.is_long
-            or (episode.control_failed and not episode.may_be_outage)
-            or attribution.is_dense(signature)
-            or (episode.at_limit and (is_prompt or is_retest))
-        )
-        attribution.found_limit(signature, is_certain=is_certain)
-
-        is_noise = attribution.is_noise(signature) and (pause.is_brief_wait or not pause.is_long)
-        may_be_cap = not (episode.failed_tries or is_noise or self.limits.rate_only)
-        if self.connections.refused(episode.level if may_be_cap else 0):
-            attribution.limiter = signature
-            self._slow_start()
-        elif self.sending_phase is Phase.SLOW_START:
-            rate.first_refusal(pause)
-            self._probe()
-        elif is_noise:
-            if self.sending_phase is Phase.CRUISE:  # There is more noise than was thought.
-                attribution.found_noise(signature)
-            rate.refused_amid_noise(pause, in_probe=self.sending_phase is Phase.PROBE)
-            self._cruise()
-        elif self.sending_phase is Phase.PROBE:
-            rate.probe_refused(pause, episode.sending_rate)
-            self._cruise()
-        else:
-            rate.cruise_refused(pause, by_limiter=signature == attribution.limiter)
-            self._cruise()
-        if rate.vain_cuts >= TUNING.vain_cuts:
-            attribution.found_noise(signature)
-            self._give_speed_back()
-            reason = "requests fail at any rate, so the speed is given back"
-            reaction.steps.append(Step(Action.RESUME, "chance", reason, self._whole_gap))
-
-    def _give_speed_back(self) -> None:
-        if self.rate.safe and self.last_long_episode.length > 3 * TUNING.long_pause:
-            # Full speed at once might earn another ban.
-            self.rate.depth = min(self.rate.depth, TUNING.share_samples)
-            self.rate.climb_from(self.rate.safe)
-            self._probe()
-        else:
-            self._slow_start()
-            self.last_long_episode = NO_LONG_EPISODE
-            if not self.connections.confirmations:
-                self.connections = ConnectionCap()
+        elif self.attribution.limiter == episode.signature:
+            self.attribution.limiter = ""

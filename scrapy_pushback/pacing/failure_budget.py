@@ -28,7 +28,6 @@ class FailureBudget:
         self.failing += elapsed
         self.excused += min(self.named_wait, elapsed)
         self.last_failure, self.named_wait = now, named_wait
-        self.named_waits += named_wait > 0
         if self.named_waits >= _NAMED_WAITS and self.failing + named_wait >= limit:
             self.gives_up_at = min(self.gives_up_at, now + max(0.0, limit - self.failing))
         elif self.failing - self.excused >= limit:

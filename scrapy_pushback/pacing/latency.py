@@ -11,9 +11,14 @@ import math
 from dataclasses import dataclass
 
 from scrapy_pushback.pacing.records import Attempt, Limits
-from scrapy_pushback.pacing.tuning import TUNING
 
 SHORTEST_LATENCY = 1e-4
+# Responses in an average. Fewer follow noise, and more lag behind a real change.
+SAMPLES = 24
+# Standard deviations above the usual latency that make a spike.
+_SPIKE = 4.0
+# Gaps that can be made up for.
+_MOST_CREDIT = 4
 
 
 @dataclass(slots=True)
@@ -24,6 +29,23 @@ class LatencyDelay:
     log_mean: float = 0.0
     """Latencies scatter by factors, so the spread is kept in logarithms."""
     log_variance: float = 0.0
+    credit: float = 0.0
+    """Seconds by which recent requests went later than the gap allowed."""
+
+    def sent(self, since_last: float, limits: Limits) -> None:
+        most = _MOST_CREDIT * self.mean / limits.target_concurrency
+        self.credit = min(max(self.credit + since_last - self.gap, 0.0), most)
+
+    def spacing(self, in_flight: int, limits: Limits) -> float:
+        """Return the gap before the next request.
+
+        The gap is a mean. After a quick page the next request may make up for time that slow
+        pages have cost, provided that it keeps the open requests within the target.
+        """
+        share_open = min(in_flight / limits.target_concurrency, 1.0)
+        if in_flight + 1 > limits.target_concurrency:
+            return self.gap
+        return max(self.gap - self.credit, self.gap * share_open)
 
     def raise_to(self, latency: float, limits: Limits) -> None:
         """Take a first page's latency even from an error, since there is no other yet."""
@@ -36,8 +58,8 @@ class LatencyDelay:
         latency = max(latency / (attempt.hops + 1), latency - waited)
 
         deviation = math.log(latency) - self.log_mean
-        is_outlier = deviation**2 > TUNING.spike_deviations**2 * self.log_variance
-        self.samples = min(self.samples + 1, TUNING.latency_samples)
+        is_outlier = deviation**2 > _SPIKE**2 * self.log_variance
+        self.samples = min(self.samples + 1, SAMPLES)
         weight = 1 / self.samples
         self.mean += (latency - self.mean) * weight
         self.log_mean += deviation * weight

@@ -19,19 +19,22 @@ import math
 from dataclasses import dataclass, field
 
 from scrapy_pushback.pacing.controller import Controller
+from scrapy_pushback.pacing.episode import Episode
 from scrapy_pushback.pacing.failure_budget import FailureBudget
+from scrapy_pushback.pacing.findings import Finding, finding_of
 from scrapy_pushback.pacing.floor import Floor
+from scrapy_pushback.pacing.guess import Guess, Rung
+from scrapy_pushback.pacing.learned import LearnedLimits
+from scrapy_pushback.pacing.limiters import even_rate
 from scrapy_pushback.pacing.quota import DeclaredQuotas
 from scrapy_pushback.pacing.records import (
     Action,
     AtFault,
     Attempt,
-    Knowledge,
     Limits,
     Reaction,
     Step,
 )
-from scrapy_pushback.pacing.tuning import TUNING
 from scrapy_pushback.protocol.verdict import ANSWERS, FAILURES, Answer, Verdict
 
 # Timers fire a little late. Without making up for it, a fast limit is never reached.
@@ -45,7 +48,11 @@ _LAST_OF_A_HOLD = 0.25
 _TRIES_AFTER_GIVING_UP = 3
 # A host whose limit we keep testing should not fill the log, so each time it takes this
 # many times more healthy answers before it counts as calm again.
-_CALM_GROWTH = 8
+_FIRST_CALM, _CALM_GROWTH = 3, 8
+# Seconds after which a host that has never served a page is given up. A minute's window is over.
+_PATIENCE_WITH_STRANGERS = 61.0
+# A rate that was measured in passing is likely to be low, so its first test is this much faster.
+_STEP_ABOVE_A_SEED = 1.15
 _WHO_HOLDS = {"retry_after": "Retry-After", "operator": "PushbackThrottle.hold()"}
 
 
@@ -66,7 +73,7 @@ class HostPace:
     """The open request that all others wait for."""
     held_since: float = 0.0
     held_until: float = 0.0
-    calm_needed: int = TUNING.run_length
+    calm_needed: int = _FIRST_CALM
     calm_left: int = 0
     """Healthy answers still needed before the host counts as no longer pushing back."""
     floor: Floor = field(default_factory=Floor)
@@ -115,6 +122,65 @@ class HostPace:
             "backoff": self.controller.backoff_gap,
         }
 
+    # What is known of the host
+
+    @property
+    def least_gap(self) -> float:
+        return self.controller.least_gap
+
+    @property
+    def pages(self) -> int:
+        """Healthy answers, in this run and in those that it goes on from."""
+        return self.controller.attribution.pages
+
+    @property
+    def episode(self) -> Episode | None:
+        """The failures that are being looked into, if there are any."""
+        return self.controller.episode
+
+    @property
+    def wants_control(self) -> bool:
+        return self.controller.wants_control
+
+    def control_is_coming(self) -> None:
+        self.controller.wants_control = False
+
+    @property
+    def paused_until(self) -> float:
+        return self.controller.paused_until
+
+    @property
+    def has_learned_limit(self) -> bool:
+        return bool(self.controller.learned.guesses)
+
+    @property
+    def learned_rate(self) -> float:
+        """Requests a second that the learned limits allow, or 0 if none is known."""
+        gap = self.controller.learned.gap
+        return 1 / gap if gap else 0.0
+
+    @property
+    def is_server_queueing(self) -> bool:
+        return self.concurrency == self.controller.queue.cap < self.limits.concurrency
+
+    def finding(self) -> Finding | None:
+        return finding_of(self.controller.learned.guesses, self.controller.learned.ban)
+
+    def is_limiters(self, answer: Answer) -> bool:
+        """Whether an answer is how the host's limiter refuses."""
+        return self.controller.attribution.is_limiters(answer)
+
+    def is_in_a_bad_run(self, answer: Answer) -> bool:
+        """Whether it belongs to a run of failures that were shown to be the pages' own."""
+        return answer.cause == self.controller.attribution.bad_pages
+
+    def refuses_with(self, signature: str) -> bool | None:
+        """Whether the host turns requests away with an error, or None if that is about to show."""
+        if self.controller.refuses_with(signature):
+            return True
+        is_open = self.pages and self.controller.attribution.may_prove_a_limit(signature)
+        return None if is_open else False
+
     # When a request may go
 
     def due(self) -> float:
@@ -123,9 +189,9 @@ class HostPace:
         if self.probe or self.in_flight >= controller.concurrency:
             return math.inf
         return max(
-            0.0 if self.unresolved else self.last_send + controller.gap,
-            controller.paused_until,
-            self.floor.due(self.jittered_delay),
+            controller.due(-math.inf if self.unresolved else self.last_send, self.in_flight),
+            self.floor.due(self.limits.delay),
+            0.0 if self.unresolved else self.last_send + self.jittered_delay,
             self.due_for_anyone(),
             self.quotas.due(self.last_send, self.in_flight) if self.quotas else 0.0,
         )
@@ -134,7 +200,9 @@ class HostPace:
         """Return the earliest turn behind `others`, the last of which set out at `latest`."""
         if self._needs_probe(latest) or self.in_flight + others >= self.concurrency:
             return math.inf
-        return latest if self.unresolved else latest + self.gap
+        if self.unresolved:
+            return latest
+        return latest + max(self.least_gap, self.controller.spacing(self.in_flight + others))
 
     def due_for_anyone(self) -> float:
         """Return the part of `due` that binds even a request with a slot of its own."""
@@ -168,6 +236,14 @@ class HostPace:
     def gives_up_at(self) -> float:
         return self.failure_budget.gives_up_at if self.failure_budget else math.inf
 
+    @property
+    def would_give_up_at(self) -> float:
+        """When the host is given up if it goes on failing as it does, or infinity."""
+        if (budget := self.failure_budget) is None:
+            return math.inf
+        left = budget.seconds_left(self._gives_up_after(budget)[0]) + budget.named_wait
+        return min(budget.gives_up_at, max(budget.last_failure + left, self.paused_until))
+
     def stop(self, now: float) -> Step | None:
         """Return why requests must fail now instead of waiting, if they must."""
         if self.robots_delay > self.limits.max_wait:
@@ -191,9 +267,12 @@ class HostPace:
     def _gives_up_after(self, budget: FailureBudget) -> tuple[float, str]:
         """A host that served pages and now says "slow down" has a limit, which will pass."""
         limits = self.limits
-        is_limited = budget.only_slow_downs and self.controller.attribution.pages
-        if is_limited and not limits.give_up_is_set:
-            return limits.max_wait, "PUSHBACK_MAX_WAIT"
+        if not limits.give_up_is_set:
+            if self.pages and budget.only_slow_downs:
+                return limits.max_wait, "PUSHBACK_MAX_WAIT"
+            if not (self.pages or budget.named_waits):
+                seconds = min(_PATIENCE_WITH_STRANGERS, limits.give_up_after)
+                return seconds, "no page was ever served; PUSHBACK_GIVE_UP_AFTER waits longer"
         return limits.give_up_after, "PUSHBACK_GIVE_UP_AFTER"
 
     # An attempt's life
@@ -201,18 +280,17 @@ class HostPace:
     def send(self, attempt: Attempt, now: float, luck: float = 0.0) -> None:
         """Record a send. `luck` is a random number from 0 to 1, for the jitter."""
         controller = self.controller
-        gap, since = controller.gap, now - self.last_send
+        gap, since = controller.spacing(self.in_flight), now - self.last_send
         self.idle_before_send = max(0.0, now - self.due()) if self.failure_budget else 0.0
         on_time = since <= gap * 1.5 + _TIMER_SLACK
-        if controller.episode is None and since < math.inf and not self.is_new:
-            # Time in which the crawl had nothing to ask says nothing about the limit.
-            controller.rate.seconds += min(since, 2 * max(gap, controller.least_gap) + 1)
+        controller.latency.sent(since, self.limits)
         self.in_flight += 1
         attempt.sent, attempt.in_flight = now, self.in_flight
-        attempt.at_limit = on_time and controller.learned_gap > gap * 0.8
+        if not attempt.is_robots:
+            controller.learned.sent(attempt)
         if attempt.is_control:
             controller.wants_control = False
-        if self._needs_probe(now):
+        if attempt.tests or self._needs_probe(now):
             self.probe = attempt
         lateness = min(max(0.0, since - gap), gap / 2, _TIMER_SLACK) if on_time else 0.0
         self.last_send = max(now - lateness, self.held_until)
@@ -262,13 +340,16 @@ class HostPace:
             return episode is None or episode.signature != answer.cause
         if attempt.is_control or episode:
             return False
-        is_the_page = answer.cause == attribution.bad_pages or attribution.repeats(attempt) > 0
+        is_the_page = (
+            answer.cause == attribution.bad_pages or attribution.repeats(attempt, answer) > 0
+        )
         return is_the_page and attempt.adapts
 
     def answered(self, attempt: Attempt, answer: Answer, now: float) -> Reaction:
         """Learn from the final verdict on an attempt."""
         controller, verdict = self.controller, answer.verdict
         if attempt.is_excused and verdict is not Verdict.HEALTHY:
+            controller.learned.discard(attempt)
             return Reaction()
         if answer.retry_after and not answer.is_client_wide and self._waits_alone(attempt, answer):
             answer = answer._replace(retry_after=None)  # The wait says nothing about the host.
@@ -276,6 +357,8 @@ class HostPace:
             reaction = controller.answered(attempt, answer, now)
         else:
             reaction = Reaction()
+            if not attempt.is_robots:
+                controller.passed_over(attempt, answer)
         self.unresolved = verdict is Verdict.UNRESOLVED and (self.unresolved or self.is_new)
         if self.unresolved and not self.in_flight:
             self.floor.last_arrival = -math.inf
@@ -292,6 +375,7 @@ class HostPace:
         is_unjudged = reaction.fault is None and (self.is_new or not attempt.is_robots)
         if is_hosts or (is_unjudged and verdict in FAILURES):
             self._spend_budget(attempt, answer, now)
+            self._spare_the_host(reaction)
         elif verdict in ANSWERS:
             self.failure_budget = None
         return reaction
@@ -319,21 +403,43 @@ class HostPace:
             return
         budget = self.failure_budget = budget or FailureBudget(now)
         budget.only_slow_downs &= answer.verdict in {Verdict.SLOW_DOWN, Verdict.ERROR}
-        limit, _ = self._gives_up_after(budget)
         named_wait = max(0.0, self.held_until - now)
+        budget.named_waits += named_wait > 0
+        limit, _ = self._gives_up_after(budget)
         budget.fail(now, idle=self.idle_before_send, named_wait=named_wait, limit=limit)
         # A long pause must not put off the last try, after which the host is given up.
-        last_try = now + max(budget.seconds_left(limit), self.limits.max_delay)
+        last_try = now + max(budget.seconds_left(limit), min(self.limits.max_delay, limit / 15))
         self.controller.paused_until = min(self.controller.paused_until, last_try)
+
+    def _spare_the_host(self, reaction: Reaction) -> None:
+        """Give up a request or two that fail alone, and not a host that has served others."""
+        episode = self.episode
+        if self.gives_up_at < math.inf and self.pages and episode and not episode.is_widespread:
+            self.controller.blame_the_pages(episode)
+            self.controller.attribution.bad_pages = ""
+            self.failure_budget, self.controller.paused_until = None, 0.0
+            reaction.fault, reaction.is_final = AtFault.PAGE, True
 
     # Knowledge from elsewhere
 
     def seed(self, rate: float, signature: str, now: float) -> None:
         """Start from the requests a second that were measured to pass, such as a group's."""
-        known = Knowledge(rate, 2 * TUNING.small_sample, signature=signature, learned_at=now)
-        self.controller.start_from(known, now)
+        guess = Guess(
+            signature, [Rung(even_rate(1 / rate, now), 1.0)], trouble=_PATIENCE_WITH_STRANGERS
+        )
+        guess.step, guess.is_above_the_top = _STEP_ABOVE_A_SEED, True
+        self.controller.learned.assume(guess, now)
+        self.controller.learned.learned_at, self.controller.attribution.limiter = now, signature
 
-    def forget_limit(self) -> None:
-        """Drop the learned limit and the backoff, which were another scope's. Holds stay."""
+    def forget_limit(self) -> LearnedLimits:
+        """Drop the backoff and return the learned limit, which were another scope's. Holds stay."""
+        learned = self.controller.learned
         self.controller.forget_limit()
         self.failure_budget, self.calm_left = None, 0
+        return learned
+
+    def recall_limit(self, learned: LearnedLimits) -> None:
+        """Take back what `forget_limit` returned, since it was this scope's after all."""
+        self.controller.learned = learned
+        if learned.guesses:
+            self.controller.attribution.limiter = learned.guesses[-1].signature

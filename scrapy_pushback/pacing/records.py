@@ -45,8 +45,8 @@ class Attempt:
 
     It is 0 where a host only shares the verdict of a redirect chain that it began.
     """
-    at_limit: bool = False
-    """The learned rate was what timed this send."""
+    tests: int = 0
+    """The set of guesses that would have had it wait, so that its answer tests them."""
     latency: float = 0.0
     """Seconds for the whole fetch so far: redirects and earlier attempts count."""
     hops: int = 0
@@ -54,6 +54,10 @@ class Attempt:
     """When the request was sent that this scope redirected here, if it did."""
     failed_at: float | None = None
     """When the previous attempt at the same page was sent, if there was one."""
+    failed_with: str = ""
+    """The signature of that attempt's failure, unless a limit or an outage explained it."""
+    is_cached: bool = False
+    """A cache in front of the server answered it."""
     repeats: int = 0
     """How often the page has failed again although other pages were served in between."""
     is_control: bool = False
@@ -87,25 +91,6 @@ class AtFault(str, Enum):
     """A limit, a ban or an outage. Any page would have failed."""
 
 
-class Knowledge(NamedTuple):
-    """What a pace has learned that is still of use on another day."""
-
-    rate: float = 0.0
-    """Requests a second that were accepted, or 0 if no limit was met."""
-    depth: int = 0
-    """Requests that the limiter lets through before it notices an excess."""
-    is_firm: bool = False
-    """A rate not far above it was refused. Otherwise the search for the limit was cut short."""
-    concurrency: int = 0
-    """Open requests that were accepted, or 0 if no cap was met."""
-    ban: float = 0.0
-    """Seconds for which an excess kept us out, or 0 if that was only ever a moment."""
-    signature: str = ""
-    """How the limiter refuses, such as ``http_429``."""
-    learned_at: float = 0.0
-    """When the host last confirmed or corrected it. Its age counts from here."""
-
-
 class Action(str, Enum):
     BACKOFF = "backoff"
     HOLD = "hold"
@@ -117,6 +102,7 @@ class Action(str, Enum):
     LOST = "lost"
     CONTROL = "control"
     SCOPE = "scope"
+    FINDING = "finding"
 
 
 class Step(NamedTuple):
@@ -138,7 +124,10 @@ class Reaction:
     """Whatever its status, the answer is how this host turns requests away."""
     retry_early: bool = False
     """The retry should go first, since how it fares tells a bad page from a limit."""
+    failed_with: str = ""
     repeats: int = 0
-    """For the `Attempt` of this page's retry."""
-    retries_needed: int = 0
-    """Retries that it takes not to lose a good page to this host's random failures."""
+    """These two are for the `Attempt` of this page's retry."""
+    is_final: bool = False
+    """The request has failed for so long that it is given up, although its host is not."""
+    may_pass: bool = False
+    """Chance could well have failed a good page this often, so it is worth another try."""

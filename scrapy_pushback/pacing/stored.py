@@ -8,7 +8,9 @@ attributes on the right are only where today's code keeps them, and may be renam
 A reader passes over keys that it doesn't know and keeps its own value for those that are
 missing, so a key can be added or dropped without a new version.
 
-Version 1 had the first seven lasting keys, with the same meanings, and a `trust` that is unused.
+Version 1 had the first six lasting keys, and a `trust` that is unused. Releases up to 0.2 knew
+a limit only by the keys of `_SUMMARY`. Those are still written, for such a release to read, and
+are the limit wherever `learned` is missing.
 """
 
 from __future__ import annotations
@@ -19,11 +21,13 @@ from typing import Any
 
 from scrapy_pushback.pacing.attribution import Evidence
 from scrapy_pushback.pacing.codec import (
+    BYTES,
     COUNT,
     FLAG,
     NUMBER,
     TEXT,
     TIME,
+    TIMES,
     Codec,
     Fields,
     choice,
@@ -36,13 +40,16 @@ from scrapy_pushback.pacing.codec import (
     sequence,
     set_fields,
 )
-from scrapy_pushback.pacing.concurrency import ConnectionCap, ServerQueue
-from scrapy_pushback.pacing.controller import Phase
-from scrapy_pushback.pacing.episode import NO_LONG_EPISODE, Episode, LongEpisode
+from scrapy_pushback.pacing.episode import Episode
 from scrapy_pushback.pacing.failure_budget import FailureBudget
+from scrapy_pushback.pacing.guess import Guess, Rung
+from scrapy_pushback.pacing.learned import LearnedLimits
+from scrapy_pushback.pacing.limiters import Kind, Limiter, even_rate
+from scrapy_pushback.pacing.log import Log
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.quota import DeclaredQuotas, Window
-from scrapy_pushback.pacing.records import Attempt, Knowledge
+from scrapy_pushback.pacing.records import Attempt
+from scrapy_pushback.pacing.server_queue import ServerQueue
 from scrapy_pushback.pacing.tuning import TUNING
 from scrapy_pushback.protocol.quota_headers import Quota
 from scrapy_pushback.protocol.verdict import Answer, Verdict
@@ -56,7 +63,7 @@ def _attributes(path: str = "", /, **codecs: Codec) -> Fields:
 
 
 def _as_row(build: Callable[..., Any], **codecs: Codec) -> Codec:
-    """Store a small record as a list, since it crosses Redis with every request."""
+    """Store a small record as a list. If its fields ever change, it needs a new key."""
     values = row(*codecs.values())
     return Codec(
         lambda owner, offset: values.dump([getattr(owner, name) for name in codecs], offset),
@@ -86,108 +93,57 @@ LASTING: Fields = {
     "last_arrival": ("floor.last_arrival", TIME),
     "robots_delay": ("robots_delay", NUMBER),
     "latency_delay": ("controller.latency.gap", NUMBER),
-    "ceiling": ("controller.rate.safe", NUMBER),
-    "concurrency_cap": ("controller.connections.cap", COUNT),
-    "limit_depth": ("controller.rate.depth", COUNT),
     "limit_signature": ("controller.attribution.limiter", TEXT),
-    "limit_learned_at": ("controller.learned_at", TIME),
-    "refusal_price": ("controller.rate.price", NUMBER),
-    "ban": ("controller.last_long_episode", _as_row(LongEpisode, length=NUMBER, pause=NUMBER)),
     "pages": ("controller.attribution.pages", COUNT),
     "last_send": ("last_send", TIME),
     "quotas": ("quotas", optional(record(DeclaredQuotas, _QUOTAS))),
 }
 
 
-_EVIDENCE = _as_row(
-    Evidence,
-    signature=TEXT,
-    **dict.fromkeys(("score", "density", "share", "noise"), NUMBER),
-    named_a_wait=FLAG,
-    is_lasting=optional(FLAG),
-    **dict.fromkeys(("unchecked", "checks"), COUNT),
-)
-_EPISODE = _attributes(
-    **dict.fromkeys(("sending_rate", "pause"), NUMBER),
-    **dict.fromkeys(("level", "failed_tries", "pages", "controls_passed"), COUNT),
-    **dict.fromkeys(("at_limit", "names_the_rate", "named_a_wait"), FLAG),
-    **dict.fromkeys(("may_be_outage", "quota_is_spent", "control_failed"), FLAG),
-    signature=TEXT,
-    began=TIME,
-    recovered_at=optional(TIME),
-)
-_FAILURES = _attributes(
-    **dict.fromkeys(("last_failure", "gives_up_at"), TIME),
-    **dict.fromkeys(("failing", "excused", "named_wait"), NUMBER),
-    named_waits=COUNT,
-    only_slow_downs=FLAG,
-)
-RUNNING: Fields = {
-    **_attributes(
-        jittered_delay=NUMBER,
-        idle_before_send=NUMBER,
-        is_new=FLAG,
-        unresolved=FLAG,
-        calm_needed=COUNT,
-        calm_left=COUNT,
-        failure_budget=optional(record(FailureBudget, _FAILURES)),
-    ),
-    **_attributes("floor", quickest_page=NUMBER),
-    **_attributes(
-        "controller",
-        sending_phase=choice(Phase),
-        responses_left=COUNT,
-        no_probe_before=TIME,
-        episode=optional(record(Episode, _EPISODE)),
-        backoff_gap=NUMBER,
-        paused_at=TIME,
-        wants_control=FLAG,
-        pages_before_outage=COUNT,
-        connections=_as_row(
-            ConnectionCap,
-            **dict.fromkeys(("cap", "highest", "times_at_highest"), COUNT),
-            **dict.fromkeys(("trial_in", "confirmations", "wrong_guess_ago"), COUNT),
-        ),
-        queue=_as_row(
-            ServerQueue,
-            **dict.fromkeys(("cap", "samples", "rounds"), COUNT),
-            **dict.fromkeys(("unloaded", "log_latencies", "log_levels"), NUMBER),
-            since=TIME,
-            before=optional(row(COUNT, NUMBER, NUMBER)),
-        ),
-    ),
-    **_attributes(
-        "controller.attribution",
-        signatures=sequence(_EVIDENCE, tuple),
-        bad_pages=TEXT,
-        in_doubt=TEXT,
-        served_at=TIME,
-        chance=NUMBER,
-    ),
-    **_attributes(
-        "controller.rate",
-        **dict.fromkeys(("refused", "step", "best", "window_rate", "vain_cuts"), NUMBER),
-        **dict.fromkeys(("is_proven", "hides_excess"), FLAG),
-        **dict.fromkeys(("refusals_amid_noise", "quick_cuts"), COUNT),
-        **dict.fromkeys(("requests", "earlier_requests", "requests_in_phase"), COUNT),
-        **dict.fromkeys(("seconds", "earlier_seconds", "lately"), NUMBER),
-    ),
-    **_attributes(
-        "controller.latency", samples=COUNT, mean=NUMBER, log_mean=NUMBER, log_variance=NUMBER
-    ),
+_SUMMARY: Fields = {
+    "ceiling": ("", NUMBER),
+    "concurrency_cap": ("", COUNT),
+    "limit_learned_at": ("", TIME),
+    "ban": ("", row(NUMBER, NUMBER)),
+    "refusal_price": ("", NUMBER),
 }
 
-# The arguments of a pace's methods, which a worker sends to the one that holds the pace.
-ATTEMPT = record(
-    Attempt,
+
+def _limiter(kind: Kind, size: float, seconds: float, mark: float) -> Limiter:
+    if not (1 <= size < math.inf and 0 <= seconds < math.inf and (seconds or kind is Kind.NONE)):
+        raise ValueError(f"expected a limiter, found {size} in {seconds} s")
+    return Limiter(kind, size, seconds, mark)
+
+
+def _learned(**values: Any) -> LearnedLimits:
+    learned = LearnedLimits(**values)
+    log, ladders = learned.log, [guess.ladder for guess in learned.guesses]
+    is_whole = all(len(each) > 1 and all(rung.chance > 0 for rung in each) for each in ladders)
+    if not (is_whole and len(log.times) == len(log.outcomes) == len(log.levels)):
+        raise ValueError("expected a whole log and whole guesses")
+    return learned
+
+
+_LOG = _attributes(times=TIMES, outcomes=BYTES, levels=BYTES, signatures=sequence(TEXT, tuple))
+_LIMITER = _as_row(_limiter, kind=choice(Kind), size=NUMBER, seconds=NUMBER, mark=TIME)
+_GUESS = _attributes(
+    **dict.fromkeys(
+        ("trouble", "penalty", "step", "surprises", "former_gap", "confidence"), NUMBER
+    ),
+    **dict.fromkeys(("is_above_the_top", "is_kind_known"), FLAG),
+    signature=TEXT,
+    climbs=COUNT,
+    ladder=sequence(_as_row(Rung, limiter=_LIMITER, chance=NUMBER)),
+    retest_at=TIME,
+)
+_LEARNED = record(
+    _learned,
     _attributes(
-        **dict.fromkeys(("in_flight", "hops", "repeats"), COUNT),
-        **dict.fromkeys(("at_limit", "is_control", "is_robots", "adapts", "is_excused"), FLAG),
-        is_timed=FLAG,
-        sent=TIME,
-        latency=NUMBER,
-        failed_at=optional(TIME),
-        redirected_at=optional(TIME),
+        log=record(Log, _LOG),
+        guesses=sequence(record(Guess, _GUESS), tuple),
+        ban=NUMBER,
+        closures=COUNT,
+        learned_at=TIME,
     ),
 )
 _QUOTA: Fields = {
@@ -208,11 +164,82 @@ ANSWER = record(
         "quotas": ("quotas", sequence(record(Quota, _QUOTA), tuple)),
     },
 )
+_EVIDENCE = _attributes(
+    signature=TEXT, chance=NUMBER, score=NUMBER, alarms=COUNT, is_lasting=FLAG, passed=COUNT
+)
+_EPISODE = _attributes(
+    **dict.fromkeys(("failed_tries", "other_failures", "pages", "controls_passed"), COUNT),
+    **dict.fromkeys(("was_a_test", "is_known", "control_failed"), FLAG),
+    answer=ANSWER,
+    began=TIME,
+    pause=NUMBER,
+)
+_FAILURES = _attributes(
+    **dict.fromkeys(("last_failure", "gives_up_at"), TIME),
+    **dict.fromkeys(("failing", "excused", "named_wait"), NUMBER),
+    named_waits=COUNT,
+    only_slow_downs=FLAG,
+)
+RUNNING: Fields = {
+    **_attributes(
+        jittered_delay=NUMBER,
+        idle_before_send=NUMBER,
+        is_new=FLAG,
+        unresolved=FLAG,
+        calm_needed=COUNT,
+        calm_left=COUNT,
+        failure_budget=optional(record(FailureBudget, _FAILURES)),
+    ),
+    **_attributes("floor", quickest_page=NUMBER),
+    **_attributes(
+        "controller",
+        backoff_gap=NUMBER,
+        paused_at=TIME,
+        wants_control=FLAG,
+        queue=_as_row(
+            ServerQueue,
+            **dict.fromkeys(("cap", "samples", "rounds"), COUNT),
+            **dict.fromkeys(("unloaded", "log_latencies", "log_levels"), NUMBER),
+            since=TIME,
+            before=optional(row(COUNT, NUMBER, NUMBER)),
+        ),
+    ),
+    # The keys `episode` and `signatures` had other forms up to release 0.2, and are passed over.
+    "open_episode": ("controller.episode", optional(record(Episode, _EPISODE))),
+    "evidence": ("controller.attribution.signatures", sequence(record(Evidence, _EVIDENCE), tuple)),
+    **_attributes(
+        "controller.attribution", bad_pages=TEXT, bad_run=COUNT, next_check=COUNT, served_at=TIME
+    ),
+    **_attributes(
+        "controller.latency",
+        **dict.fromkeys(("mean", "log_mean", "log_variance", "credit"), NUMBER),
+        samples=COUNT,
+    ),
+}
+
+# The arguments of a pace's methods, which a worker sends to the one that holds the pace.
+ATTEMPT = record(
+    Attempt,
+    _attributes(
+        **dict.fromkeys(("in_flight", "hops", "repeats", "tests"), COUNT),
+        **dict.fromkeys(("is_cached", "is_control", "is_robots", "adapts", "is_excused"), FLAG),
+        is_timed=FLAG,
+        failed_with=TEXT,
+        sent=TIME,
+        latency=NUMBER,
+        failed_at=optional(TIME),
+        redirected_at=optional(TIME),
+    ),
+)
 
 
 def snapshot(pace: HostPace, offset: float = 0.0, *, running: bool = False) -> dict[str, Any]:
     """Return the stored form, on a clock that is `offset` seconds ahead of ours."""
     saved = {"version": VERSION, **dump_fields(LASTING, pace, offset)}
+    saved |= _summary(pace, offset)
+    # Without a limit the log is of use only to those who go on with the same crawl at once.
+    has_use = running or pace.has_learned_limit
+    saved["learned"] = _LEARNED.dump(pace.controller.learned, offset) if has_use else None
     if running:
         saved["running"] = dump_fields(RUNNING, pace, offset)
         return saved
@@ -240,16 +267,43 @@ def restore(pace: HostPace, saved: Any, offset: float = 0.0, *, now: float | Non
     if values.get("quotas") and values.get("last_send", -math.inf) > pace.last_send:
         pace.quotas, pace.last_send = values["quotas"], values["last_send"]
     controller.attribution.pages = max(controller.attribution.pages, values.get("pages", 0))
-    known = Knowledge(
-        rate=max(0.0, values.get("ceiling", 0.0)),
-        depth=values.get("limit_depth", 2 * TUNING.small_sample),
-        is_firm=values.get("refusal_price", 1.0) > 0,
-        concurrency=values.get("concurrency_cap", 0),
-        ban=values.get("ban", NO_LONG_EPISODE).length,
-        signature=values.get("limit_signature", ""),
-        learned_at=values.get("limit_learned_at") or now or 0.0,
-    )
-    controller.start_from(known, known.learned_at if now is None else now)
+    if limits.backoff:
+        _restore_limits(pace, values, now)
+
+
+def _restore_limits(pace: HostPace, values: dict[str, Any], now: float | None) -> None:
+    learned = values.get("learned") or _from_summary(values, now or 0.0)
+    times = learned.log.times
+    if now is not None:
+        learned.resume(max(learned.learned_at, times[-1] if times else 0.0), now)
+    if learned.guesses:
+        pace.controller.learned = learned
+        pace.controller.attribution.limiter = values.get("limit_signature", "")
+
+
+def _summary(pace: HostPace, offset: float) -> dict[str, Any]:
+    learned, finding = pace.controller.learned, pace.finding()
+    return {
+        "ceiling": pace.learned_rate,
+        "concurrency_cap": finding.concurrency if finding else 0,
+        "limit_learned_at": TIME.dump(learned.learned_at, offset),
+        "ban": [learned.ban, learned.ban],
+    }
+
+
+def _from_summary(values: dict[str, Any], now: float) -> LearnedLimits:
+    ban, learned_at = values.get("ban", (0.0,))[0], values.get("limit_learned_at") or now
+    learned = LearnedLimits(ban=ban, learned_at=learned_at)
+    rate, cap = values.get("ceiling", 0.0), values.get("concurrency_cap", 0)
+    limiters = [even_rate(1 / rate, 0.0)] if 0 < rate < math.inf else []
+    limiters += [Limiter(Kind.CONNECTIONS, cap, 1.0)] if cap > 0 else []
+    for limiter in limiters:
+        trouble = max(ban, TUNING.refusal_price * limiter.gap)
+        guess = Guess(values.get("limit_signature", ""), [Rung(limiter, 1.0)], trouble, ban)
+        # A price of 0 says that the search for the limit was cut short.
+        guess.is_above_the_top = not values.get("refusal_price", 1.0)
+        learned.assume(guess, learned_at)
+    return learned
 
 
 def take_over(pace: HostPace, saved: Any, offset: float, *, now: float | None = None) -> None:
@@ -264,8 +318,11 @@ def take_over(pace: HostPace, saved: Any, offset: float, *, now: float | None = 
     running = load_fields(RUNNING, saved["running"], offset)
     lasting.pop("robots_delay", None)
     paused_until = pace.controller.paused_until
-    set_fields(LASTING, pace, lasting)
+    set_fields(LASTING, pace, {key: lasting[key] for key in lasting.keys() & LASTING.keys()})
+    pace.controller.learned = lasting.get("learned") or _from_summary(lasting, now or 0.0)
     set_fields(RUNNING, pace, running)
+    if "open_episode" not in running:  # The control request was for an episode that is gone.
+        pace.control_is_coming()
     pace.pause(paused_until)
 
 
@@ -275,4 +332,4 @@ def _lasting(saved: Any, offset: float) -> dict[str, Any]:
         raise ValueError(
             f"a pace has format {version!r:.20}, and this release reads formats up to {VERSION}"
         )
-    return load_fields(LASTING, saved, offset)
+    return load_fields({**LASTING, **_SUMMARY, "learned": ("", optional(_LEARNED))}, saved, offset)

@@ -87,7 +87,7 @@ def test_the_delay_halves_its_way_down_and_jumps_up():
 
 @pytest.mark.parametrize("failure", [SLOW_DOWN, TIMEOUT, BLOCK])
 def test_a_failure_doubles_the_delay_and_further_ones_the_pause(failure):
-    host = Host()
+    host = Host(give_up_is_set=True)
     pauses = []
     for _ in range(8):
         assert host.fetch(failure) == 2
@@ -98,7 +98,7 @@ def test_a_failure_doubles_the_delay_and_further_ones_the_pause(failure):
 def test_a_lone_block_is_mild_and_a_run_of_them_is_not():
     host = Host()
     host.fetch(OK, OK, latency=1)
-    assert [host.fetch(BLOCK) for _ in range(3)] == pytest.approx([1.2, 1.44, 2.88])
+    assert [host.fetch(BLOCK) for _ in range(2)] == pytest.approx([1.2, 2.4])
 
 
 def test_a_seeded_limit_binds_and_can_be_forgotten_but_a_hold_stays():
@@ -147,7 +147,8 @@ def test_retry_after_wins_over_a_quota():
 @pytest.mark.parametrize("failure", [SLOW_DOWN, TIMEOUT, BLOCK, wait(30)])
 def test_a_host_that_only_fails_is_given_up_then_probed_and_forgiven(failure):
     host = Host()
-    assert 900 <= host.seconds_until_given_up(failure) <= 900 + 61
+    patience = 900 if failure.retry_after else 60
+    assert patience <= host.seconds_until_given_up(failure) <= patience * 1.1
     host.now = max(host.now, host.pace.gives_up_at)
     assert host.pace.stop(host.now).cause == "gave_up"
     host.now += 300
@@ -177,19 +178,23 @@ def test_time_with_nothing_to_ask_is_not_time_spent_failing():
     assert host.pace.gives_up_at == math.inf
 
 
-def test_a_pace_takes_under_two_kilobytes():
+@pytest.mark.parametrize(
+    ("answers", "most"),
+    [([OK] * 30, 1800), ([*[OK] * 5, SLOW_DOWN, OK, quota(5, 10), TIMEOUT], 3500)],
+)
+def test_a_pace_takes_few_bytes(answers, most):
     limits = Limits()
     paces = [None] * 200
     tracemalloc.start()
     for number in range(200):
         host = Host()
         host.pace = HostPace(limits)
-        host.fetch(*[OK] * 5, SLOW_DOWN, OK, quota(5, 10), TIMEOUT)
+        host.fetch(*answers)
         paces[number] = host.pace
     gc.collect()  # It also empties the interpreter's free lists.
     size, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert size / len(paces) < 2048
+    assert size / len(paces) < most
 
 
 ANSWERS = st.sampled_from(

@@ -59,7 +59,7 @@ class Controls:
     def must_wait(self, download: Download) -> bool:
         """Whether a pace wants to test the host with another request before this one."""
         scope = suspect_of(self._scopes, download.route)
-        wants_control = self._scopes[scope].controller.wants_control
+        wants_control = self._scopes[scope].wants_control
         return wants_control and not (download.is_control or download.is_robots)
 
     async def wait(self, download: Download) -> None:
@@ -78,7 +78,7 @@ class Controls:
                 if known is None or download.sent - known.served_at >= _KEPT_FOR:
                     self._keep_page(name, download)
         scope = suspect_of(self._scopes, route)
-        wants_control = self._scopes[scope].controller.wants_control
+        wants_control = self._scopes[scope].wants_control
         if wants_control or self._stand_ins.has_aside(route):
             has_page = scope in self._pages
             if wants_control and has_page and self._gate.has_waiters(route):
@@ -102,7 +102,7 @@ class Controls:
     def _send_ahead(self, scope: str) -> None:
         """Send a control request to the front of the line, for a request that waits there."""
         pace, page = self._scopes[scope], self._pages[scope]
-        pace.controller.wants_control = False
+        pace.control_is_coming()
         if scope in self._on_the_way:
             return
         pace.pause(clock.now() + _HEAD_START)

@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from copy import deepcopy
 from dataclasses import dataclass, field
 
 from scrapy_pushback.core import clock
@@ -24,7 +23,7 @@ from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.learning.siblings import LEAST_REFUSALS, LONGEST_MEASUREMENT, Siblings
 from scrapy_pushback.core.scopes.names import scope_name
-from scrapy_pushback.pacing.controller import Controller, Phase
+from scrapy_pushback.pacing.learned import LearnedLimits
 from scrapy_pushback.pacing.records import Action, Step
 from scrapy_pushback.protocol.domains import site_of
 from scrapy_pushback.protocol.verdict import Answer
@@ -48,7 +47,7 @@ class _Group:
     refused: set[str] = field(default_factory=set)
     """The members that have been refused."""
     addresses: set[str] = field(default_factory=set)
-    learned_alone: dict[str, Controller] = field(default_factory=dict)
+    learned_alone: dict[str, LearnedLimits] = field(default_factory=dict)
     """What the members of a small group had learned before it, in case it is a mistake."""
     pages: Counter[str] = field(default_factory=Counter)
     """The pages of each member that has never been refused."""
@@ -96,7 +95,7 @@ class SiblingGroups:
 
     def refused(self, download: Download, answer: Answer, now: float) -> None:
         host = download.route.host
-        is_up = answer.names_the_rate or download.pace.controller.attribution.pages > 0
+        is_up = answer.names_the_rate or download.pace.pages > 0
         if name := self._router.group_of(host):
             if name in download.extras:  # Otherwise it was sent before the group was formed.
                 self._groups.setdefault(name, _Group()).refused_at = now
@@ -116,14 +115,14 @@ class SiblingGroups:
 
     def _weigh(self, name: str, download: Download, answer: Answer, now: float) -> bool:
         """Add a refusal to the evidence for a group. Return whether its host is now a member."""
-        controller = download.pace.controller
-        has_rested = controller.phase is Phase.SLOW_START and download.rest >= _REST
+        pace = download.pace
+        has_rested = not (pace.episode or pace.has_learned_limit) and download.rest >= _REST
         siblings = self._siblings.setdefault(name, Siblings(now))
         siblings.refuse(
             download.route.host,
             now,
-            is_unprovoked=has_rested or not controller.attribution.pages,
-            is_a_limit=controller.attribution.is_limiters(answer) or bool(controller.episode),
+            is_unprovoked=has_rested or not pace.pages,
+            is_a_limit=pace.is_limiters(answer) or bool(pace.episode),
         )
         group = None if _is_domain(name) else self._groups.get(name)
         is_with_group = group is not None and now < group.refused_at + _TOGETHER
@@ -158,10 +157,10 @@ class SiblingGroups:
         group.refused |= hosts
         group.addresses |= {address} if (address := _address_of(download)) else set()
         for host in hosts:
-            pace = self._scopes[host]
+            # What it has learned from its refusals was the group's limit.
+            learned = self._scopes[host].forget_limit()
             if len(group.refused) <= _SMALL_GROUP:
-                group.learned_alone[host] = deepcopy(pace.controller)
-            pace.forget_limit()  # What it has learned from its refusals was the group's limit.
+                group.learned_alone[host] = learned
         listed = set(self._listed(name) or ())
         self._list(name, listed - hosts if _is_domain(name) else listed | hosts)
 
@@ -238,10 +237,8 @@ class SiblingGroups:
         self._trials.pop(group.on_trial, None)
         self._mistakes[name] = min(self._mistakes[name] + 1, LEAST_REFUSALS)
         self._scopes[name].forget_limit()
-        for host, controller in group.learned_alone.items():
-            pace = self._scopes[host]
-            pace.controller = controller
-            pace.set_limits(pace.limits)  # The floors may have changed since.
+        for host, learned in group.learned_alone.items():
+            self._scopes[host].recall_limit(learned)
         self._router.set_rule(f"group {name}", None)
         self._decisions.announce(name, Step(Action.SCOPE, "own_limit", reason))
 

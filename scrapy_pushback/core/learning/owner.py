@@ -17,14 +17,15 @@ from scrapy_pushback.protocol.verdict import Answer, Verdict
 def owner_of(scopes: Scopes, route: Route, answer: Answer) -> str:
     if not (route.extras and may_be_a_limit(answer)):
         return route.scope
+    # A limiter refuses in one way, so other failures are none of its scope's business.
     kinds = {kind_of(name): name for name in route.extras}
     if "quota" in kinds and answer.quota_is_spent:
         return kinds["quota"]
-    if "path" in kinds and _refuses_like(scopes, kinds["path"], answer):
+    if "path" in kinds and scopes[kinds["path"]].is_limiters(answer):
         return kinds["path"]
     if "account" in kinds and not answer.may_be_outage:
         return kinds["account"]
-    if "group" in kinds and _refuses_like(scopes, kinds["group"], answer):
+    if "group" in kinds and scopes[kinds["group"]].is_limiters(answer):
         return kinds["group"]
     return route.scope
 
@@ -33,10 +34,8 @@ def suspect_of(scopes: Scopes, route: Route) -> str:
     """Return the scope of a route whose failures are being looked into, or else its main one."""
     if not route.extras:
         return route.scope
-    controllers = {name: scopes[name].controller for name in (route.scope, *route.extras)}
-    return max(
-        controllers, key=lambda n: (controllers[n].wants_control, bool(controllers[n].episode))
-    )
+    names = (route.scope, *route.extras)
+    return max(names, key=lambda name: (scopes[name].wants_control, bool(scopes[name].episode)))
 
 
 def may_be_a_limit(answer: Answer) -> bool:
@@ -45,8 +44,3 @@ def may_be_a_limit(answer: Answer) -> bool:
         return True
     names_a_wait = answer.verdict is Verdict.SLOW_DOWN and answer.retry_after is not None
     return names_a_wait and (answer.is_client_wide or not answer.may_be_outage)
-
-
-def _refuses_like(scopes: Scopes, name: str, answer: Answer) -> bool:
-    """A limiter refuses in one way, so other failures are none of its scope's business."""
-    return answer.names_the_rate or answer.cause == scopes[name].controller.attribution.limiter

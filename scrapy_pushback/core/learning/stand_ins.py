@@ -41,10 +41,8 @@ class StandIns:
         self._count = 0
 
     def is_wanted(self, route: Route) -> bool:
-        """A host that says "slow down" would say so to any page."""
-        controller = self._pace(route).controller
-        episode = controller.episode
-        return bool(controller.wants_control and episode and not episode.names_the_rate)
+        pace = self._pace(route)
+        return bool(pace.wants_control and pace.episode)
 
     def has_aside(self, route: Route) -> bool:
         return route in self._aside
@@ -52,7 +50,7 @@ class StandIns:
     async def wait(self, download: Download) -> None:
         """Set a request aside, or make it the stand-in if enough others have been."""
         route = download.route
-        episode = self._pace(route).controller.episode
+        episode = self._pace(route).episode
         if episode is None:
             return
         distance = _FIRST_DISTANCE << min(episode.failed_tries, _MOST_ASIDE.bit_length())
@@ -89,7 +87,7 @@ class StandIns:
     def _look(self, route: Route, *, is_idle: bool) -> None:
         pace, aside, now = self._pace(route), self._aside[route], clock.now()
         called = []
-        if pace.controller.episode is None or self._scopes.unavailable(route, now):
+        if pace.episode is None or self._scopes.unavailable(route, now):
             called = list(aside)
             aside.clear()
         elif not (pace.in_flight or self._gate.has_waiters(route)):

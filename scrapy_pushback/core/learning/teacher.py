@@ -10,7 +10,6 @@ import logging
 
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.crawl import Crawl
-from scrapy_pushback.core.gate.answers import UNRELATED
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.gate.gate import Gate
 from scrapy_pushback.core.learning.groups import SiblingGroups
@@ -25,6 +24,7 @@ from scrapy_pushback.protocol.verdict import ANSWERS, FAILURES, Answer, Verdict
 
 # scrapy-zyte-api clears the start delay of its slots, which nothing would ever shorten.
 _ZYTE_SLOT = "zyte-api@"
+_CACHE_HEADERS = frozenset({b"Age", b"X-Cache", b"Cf-Cache-Status"})
 _INFERRED = {"path", "group"}
 
 
@@ -49,6 +49,7 @@ class Teacher:
             if fetch.hops:
                 download.redirected_at = dict(fetch.pending_hops).get(download.route.scope)
             download.failed_at, download.repeats = retries.failed_at, retries.repeats
+            download.failed_with = retries.failed_with
             download.is_control = fetch.is_control
         download.is_timed = request.meta.get("autothrottle_dont_adjust_delay") is not True
         if not download.is_timed and str(request.meta.get("download_slot")).startswith(_ZYTE_SLOT):
@@ -83,15 +84,15 @@ class Teacher:
         if has_suspicion and not download.is_robots and main == download.route.host:
             self._look_for_scopes(download, answer)
         owner = download.owner = self._owner(download, answer)
-        seen = UNRELATED if download.is_control and _is_cdn_copy(download, answer) else answer
+        download.is_cached = answer.verdict is Verdict.HEALTHY and _is_cdn_copy(download)
         if owner == main and not download.extras:
-            reaction = self._teach_in(main, download, seen, download)
+            reaction = self._teach_in(main, download, answer, download)
         else:
             reactions = {}
             for name in dict.fromkeys((main, *download.extras, owner)):
                 attempt = _attempt_in(name, download)
                 attempt.is_excused = name != owner and answer.verdict is not Verdict.HOP
-                reactions[name] = self._teach_in(name, attempt, seen, download)
+                reactions[name] = self._teach_in(name, attempt, answer, download)
             reaction = reactions[owner]
         if download.hops or answer.verdict is Verdict.HOP:
             self._follow_chain(download, answer)
@@ -156,7 +157,7 @@ class Teacher:
             for scope, sent in dict(hops).items():
                 if scope != download.route.scope:
                     attempt = download.copy()
-                    attempt.sent, attempt.in_flight, attempt.at_limit = sent, 0, False
+                    attempt.sent, attempt.in_flight, attempt.tests = sent, 0, 0
                     self._teach_in(scope, attempt, shared, download)
                     self._gate.review(scope)
 
@@ -168,17 +169,15 @@ def _attempt_in(scope: str, download: Download) -> Attempt:
     attempt = download.extras.get(scope)
     if attempt is None:  # The scope was found while the download was under way.
         attempt = download.copy()
-        attempt.in_flight, attempt.at_limit = 0, False
+        attempt.in_flight, attempt.tests = 0, 0
     attempt.latency, attempt.adapts = download.latency, download.adapts
+    attempt.is_cached = download.is_cached
     return attempt
 
 
-def _is_cdn_copy(download: Download, answer: Answer) -> bool:
-    """A CDN's copy of the control page says nothing about the server behind it."""
-    response = download.response
-    is_repeat = answer.verdict is Verdict.HEALTHY and FetchState(download.request).is_control
-    if response is None or not is_repeat:
+def _is_cdn_copy(download: Download) -> bool:
+    """A CDN's copy of a page says nothing about the server behind it."""
+    if download.response is None or _CACHE_HEADERS.isdisjoint(headers := download.response.headers):
         return False
-    headers = response.headers
     statuses = [*headers.getlist(b"X-Cache"), *headers.getlist(b"CF-Cache-Status")]
     return headers.get(b"Age") not in {None, b"0"} or any(b"HIT" in s.upper() for s in statuses)

@@ -90,7 +90,7 @@ class PaceStatus:
     def learned_limit(self, name: str) -> float | None:
         """Return the requests a second above which a scope was refused, if that is known."""
         pace = self._scopes.paces.get(name)
-        return (pace.controller.rate.safe or None) if pace else None
+        return (pace.learned_rate or None) if pace else None
 
     def bound(self, name: str, now: float, host: str | None = None) -> Bound:
         """Return what binds one scope. For a slot, `host` is the host that it is used on."""
@@ -117,7 +117,7 @@ def bound_of(pace: HostPace, host: HostPace, now: float) -> Bound:
     name = max(gaps, key=gaps.__getitem__)
     gap = gaps[name]
     held = max(pace.held_until, host.held_until) - now
-    paused = pace.controller.paused_until - now
+    paused = pace.paused_until - now
     if held > 0:
         return Bound("hold", gap, max(held, paused))
     if paused > 0:
@@ -130,11 +130,11 @@ def bound_of(pace: HostPace, host: HostPace, now: float) -> Bound:
 
 
 def _latency_bound(pace: HostPace, gap: float) -> str:
-    limits, pages = pace.limits, pace.controller.attribution.pages
+    limits, pages = pace.limits, pace.pages
     # Each page halves the start delay's share of the gap. It binds while that share is over half.
     if limits.start_delay * 0.5**pages > gap / 2 and gap > pace.last_latency / pace.concurrency:
         return "start_delay"
-    if pace.concurrency == pace.controller.queue.cap < limits.concurrency:
+    if pace.is_server_queueing:
         return "server_queue"
     if pace.concurrency > limits.target_concurrency:
         return "latency"

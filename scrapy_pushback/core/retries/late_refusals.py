@@ -47,7 +47,7 @@ class LateRefusals:
         with suppress(Closing):
             while _is_undecided(pace, signature) and clock.now() < deadline:
                 await self._parking.sleep(request, _LOOK_EVERY)
-        if not pace.controller.refuses_with(signature) or failure["fault"] == AtFault.PAGE:
+        if not pace.refuses_with(signature) or failure["fault"] == AtFault.PAGE:
             return None
         flag_refusal(response)
         state.last_failure = {**failure, "verdict": Verdict.SLOW_DOWN.value}
@@ -56,8 +56,5 @@ class LateRefusals:
 
 def _is_undecided(pace: HostPace, signature: str) -> bool:
     """Nothing more will be learned of a host that is due and gets no request."""
-    controller = pace.controller
-    if controller.refuses_with(signature) or not controller.attribution.pages:
-        return False
     is_busy = pace.in_flight > 0 or clock.now() < pace.due() + _LOOK_EVERY
-    return is_busy and controller.attribution.may_prove_a_limit(signature)
+    return is_busy and pace.refuses_with(signature) is None

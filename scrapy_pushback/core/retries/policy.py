@@ -18,6 +18,8 @@ from scrapy_pushback.protocol.verdict import SLOW_DOWN_CODES, Verdict
 _REPEATABLE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE", "QUERY"})
 # After a gateway error, a POST may well have been carried out.
 _NOT_CARRIED_OUT = frozenset({420, 429, 503})
+# Even a site that fails six requests in ten at random is most unlikely to take this many.
+_MOST_RETRIES_FOR_CHANCE = 30
 
 
 def is_from_the_shell(request: Request) -> bool:
@@ -117,6 +119,8 @@ class RetryPolicy:
     def beyond_stock(self, request: Request) -> int:
         """Return the retries that Scrapy's RetryMiddleware may make beyond RETRY_TIMES."""
         failure, excused = RetryState(request).last_failure, self._excused(request)
+        if failure and "objection" in failure:
+            return -self._stock_limit(request)
         if failure is None or not is_repeatable(request):
             return excused
         if self.is_free(request, failure) and self._config.stock_times:
@@ -187,14 +191,16 @@ class RetryPolicy:
         return in_meta or "RETRY_TIMES" in self._config.chosen
 
     def _page_limit(self, request: Request, failure: LastFailure) -> int:
-        needed = 0 if self._user_set_a_limit(request) else failure.get("retries_needed", 0)
-        return max(self._stock_limit(request), min(needed, SLOW_DOWN_RETRIES))
+        may_pass = failure.get("may_pass") and not self._user_set_a_limit(request)
+        return max(self._stock_limit(request), _MOST_RETRIES_FOR_CHANCE if may_pass else 0)
 
     def _blocked_limit(self, request: Request, failure: LastFailure) -> int:
         config = self._config
         if request.meta.get("max_retry_times") is not None:
             return self._stock_limit(request)
+        if "PUSHBACK_MAX_BLOCKED_RETRIES" in config.chosen:
+            return config.blocked_times
+        if failure.get("may_pass"):
+            return _MOST_RETRIES_FOR_CHANCE
         is_listed = failure["status"] in config.stock_codes
-        if is_listed and "PUSHBACK_MAX_BLOCKED_RETRIES" not in config.chosen:
-            return max(config.blocked_times, config.stock_times)
-        return config.blocked_times
+        return max(config.blocked_times, config.stock_times if is_listed else 0)

@@ -6,7 +6,6 @@ from scrapy import Request
 from scrapy.http import Response
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.core.config import SLOW_DOWN_RETRIES
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.request.delays import hold_back
 from scrapy_pushback.core.request.overrides import override_meta
@@ -97,9 +96,9 @@ def _note_failure(
     if download and reaction.fault:
         state.failed_at, state.repeats = download.sent, reaction.repeats
         failure["fault"] = reaction.fault.value
-        failure["retries_needed"] = (
-            SLOW_DOWN_RETRIES if answer.names_the_rate else reaction.retries_needed
-        )
+        state.failed_with, failure["may_pass"] = reaction.failed_with, reaction.may_pass
+        if reaction.is_final:
+            failure["objection"] = "it has failed alone for as long as a host is waited for"
         if answer.retry_after and answer.verdict in REFUSALS and not answer.names_the_rate:
             failure["named_wait"] = answer.retry_after
     state.last_failure = failure

@@ -34,11 +34,11 @@ from scrapy_pushback.protocol.verdict import Verdict
 
 # Scrapy's own line about a retry would repeat ours, with the URL unmasked.
 _SILENT = logging.Logger(__name__, logging.CRITICAL)  # noqa: LOG001
-# Seconds before a page is asked for again, even if its host is not slowed. Each retry doubles
-# them. A block is less likely than an error to be over in a moment.
-_WAIT_AFTER_BLOCK = 1.0
-_WAIT_AFTER_ERROR = 0.25
-_LONGEST_WAIT_AFTER_ERROR = 4.0
+# Seconds before a page is asked for again, even if its host is not slowed. The last retries of a
+# crawl wait like this with nothing else to do, so it is not long. A block is less likely than an
+# error to be over in a moment.
+_WAITS_AFTER_BLOCKS = (1.0, 1.0, 1.0)
+_WAITS_AFTER_ERRORS = (0.0, 0.25, 0.5)
 
 
 class Retrier:
@@ -157,14 +157,13 @@ class Retrier:
 
     def _wait_before_retry(self, failure: LastFailure, retries: int) -> float:
         """A page that failed on its own waits on its own, and holds up no other."""
-        growth = 2.0 ** min(retries, 10)
         if failure["verdict"] == Verdict.BLOCKED:
-            wait = _WAIT_AFTER_BLOCK * growth
+            waits = _WAITS_AFTER_BLOCKS
         elif failure.get("fault") in {AtFault.PAGE, AtFault.CHANCE}:
-            wait = min(_WAIT_AFTER_ERROR * growth, _LONGEST_WAIT_AFTER_ERROR)
+            waits = _WAITS_AFTER_ERRORS
         else:
-            wait = 0.0
-        return min(wait, self._config.limits.max_delay)
+            return 0.0
+        return min(waits[min(retries, len(waits) - 1)], self._config.limits.max_delay)
 
     def _has_run_out(self, request: Request, failure: LastFailure) -> bool:
         is_retried = (

@@ -11,7 +11,8 @@ class _Judgement(TypedDict, total=False):
     """What the pace made of a failure. It is missing where no pace has judged it."""
 
     fault: str
-    retries_needed: int
+    may_pass: bool
+    """Chance could well have failed a good page this often."""
     named_wait: float
     """Seconds that this request must wait, although its host need not."""
     objection: str
@@ -44,5 +45,7 @@ class RetryState(RequestState):
     """How many of the retries followed a failure that was the host's fault."""
     failed_at = Field[float | None]("failed_at", None)
     """When the latest attempt that failed was sent."""
+    failed_with = Field("failed_with", "")
+    """How that attempt failed, unless a limit or an outage explained it."""
     repeats = Field("repeats", 0)
     """How often it has failed again although other pages were served in between."""

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any
 
+from scrapy_pushback.core.public.advice import settings_for
 from scrapy_pushback.pacing.budget import Budget
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.records import Limits
@@ -26,7 +27,7 @@ def describe(entries: Iterable[tuple[str, str, Any]], now: float) -> list[str]:
                 name = f"{name} [limit]" if rule == "limit" else name
                 found = [_rule(rule, name, saved)]
             else:
-                found = list(_pace(saved, now) if kind == "pace" else _budget(saved, now))
+                found = list(_pace(name, saved, now) if kind == "pace" else _budget(saved, now))
         except (ValueError, TypeError) as error:
             found = [f"unreadable ({error})"]
         if found:
@@ -37,22 +38,18 @@ def describe(entries: Iterable[tuple[str, str, Any]], now: float) -> list[str]:
     return [line if line.isprintable() else ascii(line)[1:-1] for line in lines]
 
 
-def _pace(saved: Any, now: float) -> Iterator[str]:
+def _pace(name: str, saved: Any, now: float) -> Iterator[str]:
     pace = HostPace(Limits(concurrency=sys.maxsize))
     restore(pace, saved)
-    controller = pace.controller
-    if rate := controller.rate.safe:
-        learned_at = controller.learned_at
+    if finding := pace.finding():
+        learned_at = saved.get("limit_learned_at")
         age = f", learned {_duration(now - learned_at)} ago" if learned_at else ""
-        yield f"limit {rate:.3g}/s{age}" if rate >= 1 else f"limit {rate * 60:.3g}/minute{age}"
-    if cap := controller.connections.cap:
-        yield f"at most {cap} at once"
-    if ban := controller.last_long_episode.length:
-        yield f"bans for {_duration(ban)}"
+        yield f"limit of {finding.words} ({finding.certainty}{age})"
+        yield from settings_for(name, finding)
     if pace.held_until > now:
         yield f"on hold for {_duration(pace.held_until - now)}"
-    elif controller.paused_until > now:
-        yield f"paused for {_duration(controller.paused_until - now)}"
+    elif pace.paused_until > now:
+        yield f"paused for {_duration(pace.paused_until - now)}"
     for window in pace.quotas.windows.values() if pace.quotas else ():
         if window.ends > now:
             yield f"quota {max(0, window.remaining):.0f} left for {_duration(window.ends - now)}"

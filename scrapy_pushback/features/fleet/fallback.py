@@ -41,7 +41,7 @@ class FallbackQuota:
         if pace.own_open >= max(1, pace.concurrency // self.workers):
             return math.inf
         gaps = pace.gaps()
-        gap = max(pace.controller.least_gap, gaps["latency"], gaps["quota"], self.learned_gap)
+        gap = max(pace.least_gap, gaps["latency"], gaps["quota"], self.learned_gap)
         due = max(pace.own_last_send + self.workers * gap, self.since + (self.rank + 1) * gap)
         if pace.quotas:
             # Each of the others may have spent a request since the balance was read.
@@ -102,6 +102,6 @@ class Fallback:
             ids = sorted(
                 {worker, *(pace.last_wanted if worker in pace.last_wanted else self._fleet)}
             )
-            learned = pace.controller.learned_gap
+            learned = pace.gaps()["learned_limit"]
             self._quotas[lease] = FallbackQuota(ids.index(worker), len(ids), learned, self._since)
         return self._quotas[lease]

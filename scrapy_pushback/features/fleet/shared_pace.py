@@ -69,8 +69,7 @@ class SharedPace(HostPace):
 
     @property
     def has_learned(self) -> bool:
-        controller = self.controller
-        return bool(controller.rate.safe or controller.connections.cap)
+        return self.has_learned_limit
 
     def has_news(self, now: float) -> bool:
         """Whether a worker that began from nothing could be less polite than this one."""
@@ -81,7 +80,7 @@ class SharedPace(HostPace):
     def due_at_least(self) -> float:
         """Return the end of the waits that outlast every open request."""
         windows = self.quotas.windows.values() if self.quotas else ()
-        waits = (self.held_until, self.controller.paused_until, self.last_send + self.gap)
+        waits = (self.held_until, self.paused_until, self.last_send + self.gap)
         return max(*waits, *(window.ends for window in windows))
 
     def reset(self) -> None:
@@ -117,7 +116,7 @@ class SharedPace(HostPace):
 
     def _needs_probe(self, now: float) -> bool:
         # Connecting delays a request by an unknown time, and each worker has to connect.
-        is_cold = now - self.own_last_send > COLD_AFTER and self.controller.least_gap > 0
+        is_cold = now - self.own_last_send > COLD_AFTER and self.least_gap > 0
         return is_cold or super()._needs_probe(now)
 
     def release(self, attempt: Attempt) -> None:

@@ -229,7 +229,6 @@ def _page(scopes: Scopes, download: Download, answer: Answer) -> Page:
         blocked_on=() if state.blocked_at is None else state.blocked_on,
         blocked_at=state.blocked_at,
         is_forbidden=state.is_forbidden,
-        is_in_a_bad_run=owner.controller.attribution.bad_pages == answer.cause
-        and not download.is_control,
+        is_in_a_bad_run=owner.is_in_a_bad_run(answer) and not download.is_control,
         is_control=download.is_control,
     )

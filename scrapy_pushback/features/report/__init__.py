@@ -6,12 +6,15 @@ writer is imported only with PUSHBACK_LOG, and its readers only by `scrapy pushb
 
 from __future__ import annotations
 
+import logging
+
 from scrapy import Spider, signals
 from scrapy.utils.asyncio import CallLaterResult, call_later, create_looping_call
 
 from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.config import is_set
 from scrapy_pushback.core.observation import Observation
+from scrapy_pushback.features.report.learned import record_findings
 from scrapy_pushback.features.report.sampler import INTERVAL, Sampler
 from scrapy_pushback.features.report.status_line import Status
 from scrapy_pushback.features.report.stock_sampler import StockSampler
@@ -24,7 +27,7 @@ def install(core: Core | Observation) -> Reporting:
 class Reporting:
     def __init__(self, core: Core | Observation) -> None:
         crawler = core.crawler
-        self._shield = core.shield
+        self._core, self._shield = core, core.shield
         self._sampler: Sampler | StockSampler
         self._status_lines = None
         if isinstance(core, Observation):
@@ -67,6 +70,9 @@ class Reporting:
         if self._status_lines and self._status_lines.running:
             self._status_lines.stop()
         with self._shield:
+            findings = record_findings(self._core) if isinstance(self._core, Core) else None
             if self._recorder:
                 self._recorder.end(reason)
             self._log_table()
+            if findings:
+                self._core.decisions.say(logging.INFO, "%s", findings)

@@ -59,13 +59,17 @@ class Status:
         downloads = self._tally.downloads - self._tracker
         if downloads and by_the_crawl * 2 >= len(waiting):
             seconds = max(seconds, queued * (now - self._logged_at) / downloads)
-        estimate = f", about {duration(seconds)} at this pace" if seconds else ""
+        # A host that only fails has no pace to go by.
+        is_failing = any(self._scopes[name].failure_budget for name in waiting)
+        estimate = f", about {duration(seconds)} at this pace" if seconds and not is_failing else ""
         return f". {counted(queued, 'request')} queued{estimate}."
 
     def _describe(self, name: str, bound: Bound) -> str:
         setting = setting_behind(bound.name, name, self._scopes[name].limits, self._core.config)
         detail = f"{duration(bound.left)} left" if bound.left else pace_words(bound.gap)
-        parts = (bound_words(bound.name), setting, detail)
+        left = self._scopes[name].would_give_up_at - clock.now()
+        end = f"given up in {duration(left)} unless it answers" if 0 < left < math.inf else None
+        parts = (bound_words(bound.name), setting, detail, end)
         return f"{name} ({', '.join(part for part in parts if part and part != '-')})"
 
     def _row(self, name: str) -> HostRow:

@@ -50,7 +50,7 @@ async def test_one_banned_and_one_dead_of_three(serve, proxy, first):
     assert routes["banned"] <= 6
     assert "/private" not in site.paths
     assert not spider.decided("backoff")
-    assert pace_of(spider, site).controller.learned_gap == 0
+    assert pace_of(spider, site).learned_rate == 0
 
 
 async def test_a_ban_in_mid_crawl_teaches_the_pace_no_limit(serve, proxy):
@@ -61,8 +61,8 @@ async def test_a_ban_in_mid_crawl_teaches_the_pace_no_limit(serve, proxy):
     spider = await crawl(site.urls(50), PUSHBACK_PROXIES=[urls(proxy("a")), urls(proxy("b"))])
     assert len(spider.responses) == 50
     assert causes(spider, "rotate") == ["proxy_blocked"]
-    controller = pace_of(spider, site).controller
-    assert (controller.learned_gap, controller.attribution.limiter) == (0, "")
+    pace = pace_of(spider, site)
+    assert (pace.learned_rate, pace.controller.attribution.limiter) == (0, "")
 
 
 async def test_working_proxies_that_are_blocked_in_turn_slow_the_site(serve, proxy):
@@ -71,7 +71,7 @@ async def test_working_proxies_that_are_blocked_in_turn_slow_the_site(serve, pro
     spider = await crawl(site.urls(25), PUSHBACK_PROXIES=pool, **SERIAL)
     assert len(spider.responses) == 25
     assert "http_403" in causes(spider, "backoff")
-    assert pace_of(spider, site).controller.learned_gap > 0
+    assert pace_of(spider, site).learned_rate > 0
 
 
 async def test_a_blocked_proxy_rests_for_that_site_only(serve, proxy):

@@ -1,78 +1,17 @@
-"""How many open requests a host accepts, and how many it can work on at once."""
+"""How many requests a host can work on at once."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
-from scrapy_pushback.pacing.latency import SHORTEST_LATENCY, LatencyDelay
+from scrapy_pushback.pacing.latency import SAMPLES, SHORTEST_LATENCY, LatencyDelay
 from scrapy_pushback.pacing.records import Attempt
-from scrapy_pushback.pacing.tuning import TUNING
 
-
-@dataclass(slots=True)
-class ConnectionCap:
-    """A host that refuses a request exactly when it is one too many.
-
-    A refusal at a level that has hardly ever been accepted points to such a cap. One at a
-    level that is often accepted shows that the rate was at fault, and the cap is dropped.
-    """
-
-    cap: int = 0
-    """Open requests, or 0 while no cap is known."""
-    highest: int = 0
-    """The most open requests with which one was accepted."""
-    times_at_highest: int = 0
-    trial_in: int = 0
-    """Responses until one more open request is tried. It is negative during that trial."""
-    confirmations: int = 0
-    """Trials in a row that were refused. Each puts the next one further off."""
-    wrong_guess_ago: int = TUNING.small_sample
-    """Refusals since one came under a cap that was only guessed. No guess follows soon after."""
-
-    def start_from(self, cap: int) -> None:
-        if cap > 0:
-            self.cap, self.confirmations = cap, 1
-            self.trial_in = TUNING.latency_samples * 3
-
-    def accept(self, level: int) -> None:
-        if level > self.highest:
-            self.highest, self.times_at_highest = level, 0
-        if level == self.highest and self.times_at_highest <= TUNING.run_length:
-            self.times_at_highest += 1
-
-    def is_proven(self, level: int) -> bool:
-        """Our count and the server's can differ for an instant, so one success proves little."""
-        return level < self.highest or (
-            level == self.highest and self.times_at_highest > TUNING.run_length
-        )
-
-    def refused(self, level: int) -> bool:
-        """Take in a refusal at `level` open requests. Return whether it confirms the cap."""
-        is_confirmed = level == self.cap and self.trial_in < 0
-        if self.cap and not is_confirmed and not self.confirmations:
-            self.wrong_guess_ago = 0
-        self.wrong_guess_ago = min(self.wrong_guess_ago + 1, TUNING.small_sample)
-        if level < 2 or self.is_proven(level) or self.wrong_guess_ago <= TUNING.run_length:
-            self.cap = self.confirmations = 0
-            return False
-        self.confirmations = min(self.confirmations + 1, 3) if is_confirmed else 0
-        self.cap = self.highest = level - 1
-        self.times_at_highest = 0
-        self.trial_in = TUNING.small_sample * 4**self.confirmations
-        return is_confirmed
-
-    def begins_trial(self, level: int) -> bool:
-        """Take in a healthy answer, and raise the cap if it is time to."""
-        if not self.cap or level < self.cap:
-            return False
-        self.trial_in -= 1
-        if self.trial_in == 0 or self.trial_in < -TUNING.latency_samples:
-            self.confirmations *= self.trial_in == 0
-            self.cap += 1
-            self.trial_in = -1
-            return True
-        return False
+# So few open requests are not suspected of making a queue.
+_FEW = 3
+# Latency over the unloaded latency at which the server is suspected of queueing.
+_QUEUEING = 1.7
 
 
 @dataclass(slots=True)
@@ -104,14 +43,14 @@ class ServerQueue:
         if attempt.sent < self.since:
             return
         if self.unloaded == math.inf:
-            if attempt.in_flight <= TUNING.run_length:
+            if attempt.in_flight <= _FEW:
                 return
             self.unloaded = usual.log_mean  # Hardly any request so far can have met a queue.
         self.samples += 1
         self.log_latencies += math.log(max(attempt.latency, SHORTEST_LATENCY))
         self.log_levels += math.log(attempt.in_flight)
         # The more latencies scatter, the more of them it takes to see a change.
-        needed = TUNING.latency_samples * (1 + 2 * min(usual.log_variance, 1))
+        needed = SAMPLES * (1 + 2 * min(usual.log_variance, 1))
         if self.samples >= max(needed, self.cap):
             latency = self.log_latencies / self.samples
             self._end_round(math.exp(self.log_levels / self.samples), latency)
@@ -123,7 +62,7 @@ class ServerQueue:
         self.unloaded = min(self.unloaded, latency)
         slowdown = math.exp(latency - self.unloaded)
         self.rounds += 1
-        if slowdown > TUNING.queueing_factor and level > TUNING.run_length:
+        if slowdown > _QUEUEING and level > _FEW:
             self.before = self.cap, level, latency
             self.cap = max(2, round(level * max(0.5, 1.2 / slowdown)))
         elif level > self.cap - 1 > 0 and (self.rounds.bit_count() == 1 or not self.rounds % 32):

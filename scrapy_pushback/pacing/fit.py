@@ -1,0 +1,259 @@
+"""Ask which limiter would have given the answers in the log.
+
+Each candidate (candidates.py) is weighed by Bayes' rule: how common it is, times how likely the
+failures are that it leaves unexplained. Those are either *chance*, at a share that is unknown,
+or *lasting*: a run of them is a ban if the candidate explains how it began, and an outage if not.
+"No limiter" is one more candidate, which explains nothing.
+
+The weights then answer all that the controller asks: whether a failure is the host's doing, when
+the host is likely to accept again, and which limiters to pace by.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache
+from itertools import compress
+from typing import NamedTuple
+
+from scrapy_pushback.pacing.candidates import LENGTHS, Candidate, Sample, candidates
+from scrapy_pushback.pacing.limiters import Kind, Limiter
+from scrapy_pushback.pacing.log import OPEN, Log
+from scrapy_pushback.protocol.verdict import Answer, Verdict
+
+# The latest failures that are evidence. Older ones may come from a limit that has changed since.
+_MOST_FAILURES = 24
+# Chance is estimated as if this many requests had been accepted before the first.
+_PRIOR_REQUESTS = 40
+# The share of sites that fail at any share of requests whatever, even at most of them.
+_ANY_SHARE = 0.002
+# The share of failures that begin a ban or an outage, and the seconds that one may last.
+_LASTING = 0.15
+_BRIEF, _AGES = 1.0, 86400.0
+# The share of bans that each request starts again, and the most seconds of such a ban.
+_RENEWING, _LONGEST_RENEWING = 0.2, 30
+# A host that is down fails with a server error, or does not answer. It rarely blocks.
+_ODD_OUTAGE = 0.1
+# Factor on the weight of a limiter that reopens just when the server has said that it would.
+_KEEPS_ITS_WORD = 10.0
+# The share of limited sites that run a second limiter.
+_SECOND = 0.1
+_GATEWAY_ERRORS = frozenset({502, 504, 520, 521, 522, 523, 524})
+_NEGLIGIBLE = 1e-3
+_NO_LIMITER = Candidate(Limiter(Kind.NONE), 1.0, 0)
+
+
+class Habit(NamedTuple):
+    """How usual one way of failing is, among all sites."""
+
+    limiters: float
+    """As a limiter's refusal, compared with a 429."""
+    strays: float
+    """With no limit to blame. It is about the share of sites that ever fail so."""
+
+
+def habit_of(answer: Answer) -> Habit:
+    if answer.names_the_rate:
+        return Habit(1.0, 0.02)
+    if answer.verdict is Verdict.BLOCKED:
+        return Habit(1.0, 0.2 if answer.cause == f"http_{answer.status}" else 0.04)
+    if answer.verdict is Verdict.ERROR:
+        return Habit(0.02, 1.0)
+    if answer.status in _GATEWAY_ERRORS:
+        return Habit(0.005, 0.3)
+    return Habit(0.5, 0.2) if answer.status else Habit(0.2, 0.3)
+
+
+def usual_chance(answer: Answer) -> float:
+    """Return the share of requests that is expected to fail like this, before any has."""
+    return min(habit_of(answer).strays / 20, 0.02)
+
+
+class _Run(NamedTuple):
+    """Failures with nothing accepted in between."""
+
+    first: int
+    rest: int
+    likelihood: float
+    """That a ban or an outage lasts as long as this run has."""
+
+
+class Weighed(NamedTuple):
+    candidate: Candidate
+    weight: float
+    lasting: float
+    """The part of the weight by which the latest failure belongs to a ban or an outage."""
+
+    @property
+    def limiter(self) -> Limiter:
+        return self.candidate.limiter
+
+
+class Fit:
+    """The candidates for the limiter that refuses like `answer`, with weights that add up to 1.
+
+    A site may run two, such as 8 a second and 100 a minute. Then there are two `lists`, and each
+    is weighed by the failures that the other leaves.
+    """
+
+    def __init__(self, log: Log, answer: Answer, now: float, latency: float) -> None:
+        self._log, self.answer, self._now = log, answer, now
+        self._habit = habit_of(answer)
+        self.sample = sample = _sample(log, answer.cause)
+        self._accepted = len(sample.accepted_levels)
+        self._runs = list(_runs(sample))
+        self._all = (1 << len(sample.failed)) - 1
+        self._latest = self._all - (self._all >> 1)
+        self._candidates = [_NO_LIMITER]
+        if sample.accepted and sample.failed:
+            found = candidates(sample, latency, answer.retry_after or 0.0)
+            self._candidates += map(self._hold_to_its_word, found) if answer.retry_after else found
+        self.lists = [self._weigh(0)]
+        first = _likeliest(self.lists[0])
+        if first and first != self._all:
+            others = self._weigh(first, is_second=True)
+            if second := _likeliest(others) & ~first:
+                self.lists = [self._weigh(second), others]
+
+    @property
+    def blame(self) -> float:
+        """The chance that the latest failure is a limiter's, a ban's or an outage's."""
+        return max(map(self._blame, self.lists))
+
+    @property
+    def chance(self) -> float:
+        """The share of requests that fail like this at any rate."""
+        explained = 0
+        for weighed in self.lists:
+            explained |= _likeliest(weighed)
+        strays = self._all & ~explained
+        if self.lasting > 0.5:
+            strays &= ~sum(rest for _, rest, _ in self._runs)
+        count = strays.bit_count()
+        return (count + self._habit.strays) / (count + self._accepted + _PRIOR_REQUESTS)
+
+    @property
+    def lasting(self) -> float:
+        """The chance that the latest failure belongs to a ban or an outage."""
+        return min(sum(each.lasting for each in weighed) for weighed in self.lists)
+
+    def reopenings(self, began: float) -> list[tuple[float, float]]:
+        """Return the times at which the host may accept again, in order, and the chance of each."""
+        weighed = max(self.lists, key=self._blame)
+        chances = [(self._due(each.candidate), each.weight - each.lasting) for each in weighed]
+        lasting, elapsed = sum(each.lasting for each in weighed), self._now - began
+        ends = {length: share for length, share in LENGTHS.items() if length > elapsed}
+        ends = ends or {1.5 * elapsed: 1.0}
+        total = sum(ends.values())
+        # A window opens a little before a ban of its length ends. Only a try then tells them apart.
+        likeliest_last = sorted(weighed, key=lambda each: each.weight - each.lasting)
+        windows = {w.limiter.seconds: self._due(w.candidate) for w in likeliest_last}
+        for length, share in ends.items():
+            is_ahead = windows.get(length, 0.0) > self._now
+            end = windows[length] if is_ahead else began + length + 0.05
+            chances.append((end, lasting * share / total))
+            if length <= _LONGEST_RENEWING and not self.answer.may_be_outage:
+                chances.append((self._now + length + 0.05, _RENEWING * lasting * share / total))
+        return sorted(chances)
+
+    def _due(self, candidate: Candidate) -> float:
+        return candidate.limiter.due(self._log, self.answer.cause)
+
+    def _blame(self, weighed: list[Weighed]) -> float:
+        return sum(w.weight if w.candidate.explains & self._latest else w.lasting for w in weighed)
+
+    def _hold_to_its_word(self, candidate: Candidate) -> Candidate:
+        """A named wait is the rest of the window, rounded up, or else the whole of it."""
+        wait, limiter = self.answer.retry_after or 0.0, candidate.limiter
+        named = self.sample.failed[-1] + wait
+        if limiter.seconds == wait or named - 1.1 < self._due(candidate) < named + 0.1:
+            return candidate._replace(prior=candidate.prior * _KEEPS_ITS_WORD)
+        return candidate
+
+    def _weigh(self, settled: int, *, is_second: bool = False) -> list[Weighed]:
+        """Weigh the candidates by the failures that are not `settled` by another limiter."""
+        likelihood = cache(self._likelihood)
+        weighed, odds = [], self._habit.limiters * (_SECOND if is_second else 1)
+        for candidate in self._candidates:
+            if candidate.explains & ~settled or not candidate.explains:
+                strays = self._all & ~(settled | candidate.explains)
+                whole, lasting = likelihood(strays, self._accepted - candidate.overloads)
+                prior = candidate.prior * (odds if candidate.explains else 1)
+                weighed.append((candidate, prior * whole, prior * lasting))
+        total = sum(weight for _, weight, _ in weighed)
+        return [
+            Weighed(candidate, weight / total, lasting / total)
+            for candidate, weight, lasting in weighed
+            if weight > _NEGLIGIBLE * total
+        ]
+
+    def _likelihood(self, strays: int, accepted: int) -> tuple[float, float]:
+        """Return how likely these failures are, and the part by which the latest is lasting."""
+        by_chance = self._by_chance(strays.bit_count(), accepted)
+        lasting, lone = 1.0, strays
+        for first, rest, likelihood in self._runs:
+            if rest & strays:
+                lone &= ~rest
+                lasting *= _LASTING * likelihood
+                if first & strays and not self.answer.may_be_outage:
+                    lasting *= _ODD_OUTAGE
+        if lone == strays:
+            return by_chance, 0.0
+        lasting *= self._by_chance(lone.bit_count(), accepted)
+        return by_chance + lasting, lasting if self._latest & strays & ~lone else 0.0
+
+    def _by_chance(self, failures: int, accepted: int) -> float:
+        """The beta-binomial distribution: some share of requests fails, and we don't know which."""
+        usual = _beta_binomial(self._habit.strays, _PRIOR_REQUESTS, failures, accepted)
+        return usual + _ANY_SHARE * _beta_binomial(1, 1, failures, accepted)
+
+
+def _beta_binomial(a: float, b: float, failures: int, accepted: int) -> float:
+    ln = math.lgamma
+    after = ln(a + failures) + ln(b + accepted) - ln(a + b + failures + accepted)
+    return math.exp(after - (ln(a) + ln(b) - ln(a + b)))
+
+
+def _sample(log: Log, signature: str) -> Sample:
+    code, times, outcomes = log.code(signature), log.times, log.outcomes
+    failures = [index for index, outcome in enumerate(outcomes) if outcome == code]
+    first = failures[-_MOST_FAILURES - 1] + 1 if len(failures) > _MOST_FAILURES else 0
+    failures = failures[-_MOST_FAILURES:]
+    # Refusals are quick, so an open request that was sent before one has been accepted.
+    last = failures[-1] if failures else 0
+    is_accepted = [o != code and (o != OPEN or index < last) for index, o in enumerate(outcomes)]
+    return Sample(
+        accepted=list(compress(times, is_accepted)),
+        failed=[times[index] for index in failures],
+        arrivals=list(times),
+        accepted_levels=bytes(compress(log.levels[first:], is_accepted[first:])),
+        failed_levels=bytes(log.levels[index] for index in failures),
+        since=times[first] if first else -math.inf,
+    )
+
+
+def _runs(sample: Sample) -> Iterator[_Run]:
+    accepted, failed = sample.accepted, sample.failed
+    runs: defaultdict[int, list[int]] = defaultdict(list)
+    for index, at in enumerate(failed):
+        runs[bisect_left(accepted, at)].append(index)
+    for after, (first, *rest) in runs.items():
+        if rest:
+            shortest = max(failed[rest[-1]] - failed[first], _BRIEF)
+            longest = accepted[after] - failed[first] if after < len(accepted) else _AGES
+            chosen = sum(share for length, share in LENGTHS.items() if shortest < length <= longest)
+            any_length = math.log(max(longest / shortest, 1.01)) / math.log(_AGES / _BRIEF)
+            yield _Run(1 << first, sum(1 << index for index in rest), (chosen + any_length) / 2)
+
+
+def _likeliest(weighed: list[Weighed]) -> int:
+    """Return the failures that a limiter is more likely than not to explain."""
+    if sum(each.weight for each in weighed if each.candidate.explains) < 0.5:
+        return 0
+    weights: defaultdict[int, float] = defaultdict(float)
+    for candidate, weight, _ in weighed:
+        weights[candidate.explains] += weight * bool(candidate.explains)
+    return max(weights, key=weights.__getitem__)

@@ -1,0 +1,153 @@
+"""A limit that we believe in, and when it is tested again.
+
+A limit that is set too high shows by a refusal. One that is set too low never shows, so it has
+to be tested: a request is sent sooner than the limit allows. One rule says when, whether the limit
+is a host's, a group's or a section's, whether the site bans, and whether it was learned a second
+or a week ago:
+
+    A guess is tested by the time that believing it has cost as much as the test would.
+
+A guess is a ladder of limiters that the answers leave possible, the slowest first. It paces by
+the first and tests the second. A test that passes takes the first away, and one that is refused
+leads to a new fit. Above the last of them the steps grow, until no limit is left.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from scrapy_pushback.pacing.limiters import Kind, Limiter
+from scrapy_pushback.pacing.log import Log
+from scrapy_pushback.pacing.records import Attempt
+from scrapy_pushback.pacing.tuning import TUNING
+
+# The odds that a test is refused, for rungs that no fit has weighed. One above a limit that has
+# proved to be too low is likely to pass, since the site has changed.
+_ODDS_ABOVE_THE_TOP, _ODDS_AFTER_A_CHANGE, _ODDS_ABOVE_A_MARGIN = 5.0, 1.0, 2.0
+_ODDS_AFTER_A_FALL = 1.2  # A limit that has fallen often comes back.
+_FIRST_STEP_TO_NO_LIMIT, _LARGEST_STEP = 1.3, 2.5
+# Factor on the count of surprises at each refusal.
+_FADING = 0.7
+_SURE = 0.9
+# Seconds. It is longer than any gap, and unlike infinity it can be stored as JSON.
+_NO_GAP = 1e9
+
+
+class Rung(NamedTuple):
+    limiter: Limiter
+    chance: float
+    """That the site accepts at least this much. Only the ratios between rungs matter."""
+
+
+@dataclass(slots=True)
+class Guess:
+    signature: str
+    """How the limiter refuses."""
+    ladder: list[Rung]
+    trouble: float
+    """For how many seconds the site has given us reason to believe in a limit."""
+    penalty: float = 0.0
+    """Seconds for which a refusal keeps us out, by a ban or a named wait."""
+    step: float = TUNING.smallest_step
+    """Factor from the last rung to one that is made up above it."""
+    is_above_the_top: bool = False
+    """Such a rung has been made up."""
+    retest_at: float = 0.0
+    climbs: int = 0
+    """Rungs above the one that the fit chose. A refusal up there is no surprise."""
+    surprises: float = 0.0
+    """A fading count of the refusals that came although the guess allowed the request."""
+    former_gap: float = _NO_GAP
+    """That of the fastest limit of which we have been sure, if there was one."""
+    confidence: float = 0.0
+    """The chance that the site's limit is within a tenth of the first rung's."""
+    is_kind_known: bool = False
+
+    @property
+    def limiter(self) -> Limiter:
+        return self.ladder[0].limiter
+
+    def begin(self, now: float) -> None:
+        """Start to pace by the first rung, and choose which other to test, and when."""
+        ladder = self.ladder
+        if len(ladder) == 1:
+            ladder.append(self._make_up_a_rung(now))
+        seconds, best = min((self._patience(ladder[n]), n) for n in range(1, len(ladder)))
+        del ladder[1:best]
+        if ladder[1].limiter.kind is Kind.NONE and self.step <= _LARGEST_STEP:
+            # Full speed at once would earn several refusals, and tell little of the limit.
+            self.step, self.is_above_the_top = max(self.step, _FIRST_STEP_TO_NO_LIMIT), True
+            ladder[1] = self._make_up_a_rung(now)
+        longest = TUNING.longest_trust * (self.trouble + 2 * self.penalty)
+        self.retest_at = now + min(seconds, longest)
+
+    def _patience(self, faster: Rung) -> float:
+        """Return the seconds after which not testing a rung has cost as much as the test would."""
+        gap, faster_gap = self.limiter.gap, faster.limiter.gap
+        odds = self.ladder[0].chance / faster.chance - 1
+        price = odds * (TUNING.refusal_price * (faster_gap or gap / 2) + self.penalty)
+        wasted_share = max(1 - faster_gap / gap, 0.01)
+        return price / wasted_share / TUNING.horizon
+
+    def _make_up_a_rung(self, now: float) -> Rung:
+        limiter, chance = self.ladder[0]
+        faster = Limiter(Kind.NONE) if self.step > _LARGEST_STEP else limiter.scaled(self.step, now)
+        odds = _ODDS_AFTER_A_CHANGE if self.is_above_the_top else _ODDS_ABOVE_THE_TOP
+        if self.former_gap < limiter.gap / _FIRST_STEP_TO_NO_LIMIT:
+            odds = min(odds, _ODDS_AFTER_A_FALL)
+        # A whole request more may be a far larger step than was meant, and is as much less likely.
+        odds *= (1 - faster.gap / limiter.gap) / (1 - 1 / self.step)
+        self.step, self.is_above_the_top = self.step**2, True
+        return Rung(faster, chance / (1 + odds))
+
+    def succeed(self, old: Guess, now: float, *, was_tested: bool) -> None:
+        """Take the place of a guess that was refused."""
+        is_sure = old.confidence > _SURE and old.limiter.kind is not Kind.CONNECTIONS
+        self.former_gap = min(old.former_gap, old.limiter.gap) if is_sure else old.former_gap
+        self.surprises = _FADING * old.surprises + (not was_tested and old.climbs <= 0)
+        # Go slower than the fit says, if the site has lately refused what such fits allowed.
+        # The first surprise is only the risk that every guess takes, so it counts half.
+        if self.surprises > 0.5:
+            limiter, chance = self.ladder[0]
+            slower = limiter.scaled(TUNING.margin ** (self.surprises - 0.5), now)
+            self.ladder.insert(0, Rung(slower, chance * (1 + _ODDS_ABOVE_A_MARGIN)))
+            self.climbs = -1
+
+    def count(self, now: float) -> None:
+        for index, (limiter, _) in enumerate(self.ladder):
+            limiter.count(now)
+            if index and limiter.kind is Kind.BUCKET:
+                # A test is of its rate. What it would have saved up by now would go in one burst.
+                limiter.mark = max(limiter.mark, now + limiter.seconds - limiter.gap / 2)
+
+    def due(self, log: Log) -> float:
+        due = self.limiter.due(log, self.signature)
+        if due <= self.retest_at:
+            return due
+        return min(due, max(self.retest_at, self.ladder[1].limiter.due(log, self.signature)))
+
+    def cap(self, now: float) -> float:
+        """Return the open requests that it allows."""
+        limiter = self.ladder[now >= self.retest_at].limiter
+        return limiter.size if limiter.kind is Kind.CONNECTIONS else math.inf
+
+    def is_tested_by(self, attempt: Attempt, log: Log) -> bool:
+        """Whether the first rung would refuse a request that is about to be logged."""
+        if attempt.sent < self.retest_at:
+            return False
+        if self.limiter.kind is Kind.CONNECTIONS:
+            return attempt.in_flight > self.limiter.size
+        return attempt.sent < self.limiter.due(log, self.signature)
+
+    def is_disproved_by(self, test: Attempt) -> bool:
+        """A test says nothing if the guess has changed since, or if the other requests ended."""
+        was_alone = self.limiter.kind is Kind.CONNECTIONS and test.in_flight <= self.limiter.size
+        return test.sent >= self.retest_at and not was_alone
+
+    def climb(self, now: float) -> None:
+        del self.ladder[0]
+        self.climbs += 1
+        if self.limiter.kind is not Kind.NONE:
+            self.begin(now)

@@ -1,0 +1,136 @@
+"""The limits that a scope has learned: its log, and the guesses that were fitted to it."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+
+from scrapy_pushback.pacing.fit import Fit, Weighed
+from scrapy_pushback.pacing.guess import Guess, Rung
+from scrapy_pushback.pacing.limiters import Kind
+from scrapy_pushback.pacing.log import Log
+from scrapy_pushback.pacing.records import Attempt
+from scrapy_pushback.pacing.tuning import TUNING
+
+_MOST_GUESSES = 3
+# Each rung of a ladder above the first is at least as fast as this share of the candidates.
+_RUNGS = (0.5, 0.7, 0.85, 0.95, 0.99)
+# What the first step above a ladder grows by, if the fit has no confidence at all.
+_STEP_IN_THE_DARK = 0.2
+# Seconds. One closure that is longer may have been a bad night, and is not held against another.
+_LONG_CLOSURE = 240.0
+
+
+@dataclass(slots=True)
+class LearnedLimits:
+    log: Log = field(default_factory=Log)
+    guesses: tuple[Guess, ...] = ()
+    ban: float = 0.0
+    """Seconds for which the latest excess kept us out, if the host bans."""
+    closures: int = 0
+    """How often the host has refused us and then served us again."""
+    learned_at: float = 0.0
+    """When the host last confirmed or corrected the guesses."""
+
+    @property
+    def gap(self) -> float:
+        """The mean seconds between the requests that they allow."""
+        rates = (g.limiter for g in self.guesses if g.limiter.kind is not Kind.CONNECTIONS)
+        return max((limiter.gap for limiter in rates), default=0.0)
+
+    def due(self) -> float:
+        return max(guess.due(self.log) for guess in self.guesses)
+
+    def cap(self, *, may_test: bool) -> float:
+        latest = self.log.times[-1] if self.log.times and may_test else -math.inf
+        return min(guess.cap(latest) for guess in self.guesses)
+
+    def sent(self, attempt: Attempt) -> None:
+        attempt.tests = 0
+        for index, guess in enumerate(self.guesses):
+            attempt.tests |= guess.is_tested_by(attempt, self.log) << index
+            guess.count(attempt.sent)
+        self.log.add(attempt.sent)
+
+    def passed(self, attempt: Attempt, now: float) -> None:
+        """Take in a test that got past the limiter."""
+        for index, guess in enumerate(self.guesses):
+            if attempt.tests >> index & 1 and guess.is_disproved_by(attempt):
+                guess.climb(now)
+                self.learned_at = now
+        self.guesses = tuple(g for g in self.guesses if g.limiter.kind is not Kind.NONE)
+
+    def discard(self, attempt: Attempt) -> None:
+        """Take back a request that no limiter saw."""
+        if attempt.in_flight and self.log.discard(attempt.sent):
+            for guess in self.guesses:
+                for rung in guess.ladder:
+                    rung.limiter.refund(attempt.sent)
+
+    def adopt(self, fit: Fit, closed_for: float, now: float, *, was_tested: bool) -> bool:
+        """Replace the guesses about a signature by a fit's. Return whether it found a limit."""
+        signature = fit.answer.cause
+        old = [guess for guess in self.guesses if guess.signature == signature]
+        new = guesses_of(fit, now)
+        if not (old or new):
+            return False
+        self.ban = closed_for if new and fit.lasting > 0.5 else 0.0
+        if old and new:
+            slowest, was = (max(each, key=lambda g: g.limiter.gap) for each in (new, old))
+            slowest.succeed(was, now, was_tested=was_tested)
+        for guess in new:
+            guess.penalty = max(self.ban, fit.answer.retry_after or 0.0)
+            guess.begin(now)
+        others = [guess for guess in self.guesses if guess.signature != signature]
+        self.guesses = tuple((others + new)[-_MOST_GUESSES:])
+        self.closures, self.learned_at = self.closures + 1, now
+        return bool(new)
+
+    def assume(self, guess: Guess, now: float) -> None:
+        """Pace by a limit that was found without this log."""
+        guess.begin(now)
+        self.guesses = (*self.guesses, guess)[-_MOST_GUESSES:]
+
+    def resume(self, stopped: float, now: float) -> None:
+        """Go on after a time between two runs, in which believing has cost nothing."""
+        idle = max(0.0, now - stopped)
+        is_a_bad_night = (g for g in self.guesses if _LONG_CLOSURE < g.trouble < idle)
+        if self.closures == 1 and any(is_a_bad_night):
+            self.log, self.guesses, self.ban, self.closures = Log(), (), 0.0, 0
+        weight = 0.5 ** (idle / TUNING.memory_half_life)
+        for guess in self.guesses:
+            guess.retest_at = now + max(0.0, guess.retest_at - stopped) * weight
+
+
+def guesses_of(fit: Fit, now: float) -> list[Guess]:
+    """Return a guess for each limiter that the site is likely to run. None has begun."""
+    guesses = []
+    for weighed in fit.lists:
+        ladder = _ladder(weighed)
+        limiter = ladder[0].limiter
+        if limiter.kind is not Kind.NONE:
+            near = [w for w in weighed if math.isclose(w.limiter.gap, limiter.gap, rel_tol=0.1)]
+            guess = Guess(fit.answer.cause, ladder, trouble=now - fit.sample.failed[0])
+            guess.confidence = sum(each.weight for each in near)
+            alike = sum(w.weight for w in near if w.limiter.kind.family is limiter.kind.family)
+            guess.is_kind_known = alike > 0.8
+            guess.step += _STEP_IN_THE_DARK * (1 - guess.confidence)
+            guesses.append(guess)
+    return guesses
+
+
+def _ladder(weighed: list[Weighed]) -> list[Rung]:
+    # A sliding window is the safest of those that are equally fast, and its candidate comes first.
+    weighed = sorted(weighed, key=lambda each: -each.limiter.gap)
+    slower = [0.0, *accumulate(each.weight for each in weighed)]
+    ladder: list[Rung] = []
+    for share in (TUNING.first_risk, *_RUNGS):
+        index = bisect_left(slower, share * slower[-1]) - 1
+        gap = weighed[index].limiter.gap
+        if not ladder or gap * TUNING.smallest_step < ladder[-1].limiter.gap:
+            while index and weighed[index - 1].limiter.gap == gap:
+                index -= 1
+            ladder.append(Rung(replace(weighed[index].limiter), 1 - slower[index] / slower[-1]))
+    return ladder

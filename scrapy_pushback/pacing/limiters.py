@@ -1,0 +1,91 @@
+"""The kinds of limiter that sites run, each as a model that says when it will next accept.
+
+Each lets `size` requests through in `seconds`. Those that need to know what we have sent read
+it from the log, leaving out the requests that failed like `refusal`.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from scrapy_pushback.pacing.log import Log
+from scrapy_pushback.pacing.tuning import TUNING
+
+
+class Kind(str, Enum):
+    BUCKET = "bucket"
+    """It holds `size` tokens, and takes `seconds` to fill. A size of 1 is an even rate."""
+    FIXED_WINDOW = "fixed_window"
+    """A window opens with the first request after the last one has closed."""
+    CLOCK_WINDOW = "clock_window"
+    """A window opens the moment that the last one closes."""
+    SLIDING_WINDOW = "sliding_window"
+    STRICT_WINDOW = "strict_window"
+    """A sliding window that counts the requests that it refuses as well."""
+    CONNECTIONS = "connections"
+    """It allows `size` open requests, and `seconds` is how long one takes."""
+    NONE = "none"
+
+    @property
+    def family(self) -> Kind:
+        """The kind that people would call it."""
+        alike = {Kind.CLOCK_WINDOW: Kind.FIXED_WINDOW, Kind.STRICT_WINDOW: Kind.SLIDING_WINDOW}
+        return alike.get(self, self)
+
+
+@dataclass(slots=True)
+class Limiter:
+    kind: Kind
+    size: float = 1
+    seconds: float = 0.0
+    mark: float = 0.0
+    """When a bucket will be full again, or when a fixed window opened."""
+
+    @property
+    def gap(self) -> float:
+        """The mean seconds between the requests that it accepts."""
+        return self.seconds / self.size
+
+    def due(self, log: Log, refusal: str) -> float:
+        """Return when it will next accept a request, with a margin for jitter."""
+        kind, margin = self.kind, 2 * TUNING.jitter
+        if kind is Kind.BUCKET:
+            return self.mark - self.seconds + self.gap + min(margin, (self.seconds - self.gap) / 2)
+        if kind in {Kind.FIXED_WINDOW, Kind.CLOCK_WINDOW}:
+            is_spent = log.count_since(self.mark, refusal) >= self.size
+            return self.mark + self.seconds + margin if is_spent else 0.0
+        if kind in {Kind.SLIDING_WINDOW, Kind.STRICT_WINDOW}:
+            oldest = log.nth_latest(int(self.size), refusal if kind is Kind.SLIDING_WINDOW else "")
+            return 0.0 if oldest is None else oldest + self.seconds + margin
+        return 0.0
+
+    def count(self, now: float) -> None:
+        if self.kind is Kind.BUCKET:
+            # A request that it would have refused leaves it empty, and not in debt.
+            self.mark = min(max(self.mark, now) + self.gap, now + self.seconds)
+        elif self.kind is Kind.FIXED_WINDOW and now >= self.mark + self.seconds:
+            self.mark = now
+        elif self.kind is Kind.CLOCK_WINDOW:
+            self.mark += (now - self.mark) // self.seconds * self.seconds
+
+    def refund(self, sent: float) -> None:
+        """Take back the count of a request that the limiter never saw."""
+        if self.kind is Kind.BUCKET:
+            self.mark -= self.gap
+        elif self.kind is Kind.FIXED_WINDOW and self.mark == sent:
+            self.mark -= self.seconds
+
+    def scaled(self, factor: float, now: float) -> Limiter:
+        """Return one like it whose rate is that many times as high, and that is as full."""
+        if self.kind is Kind.BUCKET:
+            mark = now + (self.mark - now) / factor
+            return replace(self, seconds=self.seconds / factor, mark=mark)
+        size = (math.ceil if factor > 1 else math.floor)(self.size * factor)
+        return replace(self, size=max(1, size))
+
+
+def even_rate(gap: float, now: float) -> Limiter:
+    """Return a limiter with no burst that has just accepted a request."""
+    return Limiter(Kind.BUCKET, 1, gap, now + gap)

@@ -1,0 +1,89 @@
+"""The latest requests that reached a scope's server: when each was sent, and how it fared."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+# A window that holds more requests than this can't be seen whole, and is paced as a plain rate.
+LONGEST = 1024
+OPEN, ACCEPTED = 0, 1
+_FIRST_FAILURE = 2
+# A server can invent any number of statuses. Those beyond this many share one code.
+_MOST_SIGNATURES = 16
+_NO_CODE = 255
+# Seconds by which a time may have moved on its way to Redis's clock and back.
+_CLOCK_ERROR = 0.05
+
+
+@dataclass(slots=True)
+class Log:
+    """Three columns, which take ten bytes a request."""
+
+    times: array[float] = field(default_factory=lambda: array("d"))
+    outcomes: bytearray = field(default_factory=bytearray)
+    """`OPEN`, `ACCEPTED`, or the code of the signature with which the request failed."""
+    levels: bytearray = field(default_factory=bytearray)
+    """The open requests, itself included."""
+    signatures: tuple[str, ...] = ()
+
+    def add(self, now: float) -> None:
+        if len(self.times) >= LONGEST:
+            self._delete(slice(LONGEST // 16))
+        self.times.append(max(now, self.times[-1]) if self.times else now)
+        self.outcomes.append(OPEN)
+        self.levels.append(0)
+
+    def settle(self, sent: float, level: int, signature: str | None = None) -> None:
+        """Note that a request was accepted, or else the way in which it failed."""
+        if signature and signature not in self.signatures:
+            self.signatures = (*self.signatures, signature)[:_MOST_SIGNATURES]
+        if (index := self.find(sent)) is not None:
+            self.outcomes[index] = self.code(signature) if signature else ACCEPTED
+            self.levels[index] = min(level, 255)
+
+    def discard(self, sent: float) -> bool:
+        """Leave out an open request whose answer says nothing of a limiter, if it is there."""
+        index = self.find(sent)
+        if index is None or self.outcomes[index] != OPEN:
+            return False
+        self._delete(slice(index, index + 1))
+        return True
+
+    def excuse(self, since: float) -> None:
+        """Count the failures since then as accepted, since they were their pages' own."""
+        for index in range(bisect_left(self.times, since), len(self.times)):
+            self.outcomes[index] = min(self.outcomes[index], ACCEPTED)
+
+    def code(self, signature: str) -> int:
+        known = signature in self.signatures
+        return _FIRST_FAILURE + self.signatures.index(signature) if known else _NO_CODE
+
+    def find(self, sent: float) -> int | None:
+        """Return the index of the request that was sent at that time, if it is still there."""
+        times, after = self.times, bisect_left(self.times, sent)
+        if after < len(times) and times[after] == sent:
+            # Of several that were sent in one tick of the clock, an open one is meant.
+            first_open = self.outcomes.find(OPEN, after)
+            return first_open if first_open >= 0 and times[first_open] == sent else after
+        near = (i for i in (after - 1, after) if 0 <= i < len(times))
+        best = min(near, key=lambda index: abs(times[index] - sent), default=None)
+        return best if best is not None and abs(times[best] - sent) < _CLOCK_ERROR else None
+
+    def count_since(self, moment: float, refusal: str) -> int:
+        """Count the requests since then, except those that failed like `refusal`."""
+        first = bisect_left(self.times, moment)
+        return len(self.times) - first - self.outcomes.count(self.code(refusal), first)
+
+    def nth_latest(self, number: int, refusal: str) -> float | None:
+        """Return when that request was sent, leaving out those that failed like `refusal`."""
+        code, skipped = self.code(refusal), 0
+        while (index := len(self.times) - number - skipped) >= 0:
+            if (found := self.outcomes.count(code, index)) == skipped:
+                return self.times[index]
+            skipped = found
+        return None
+
+    def _delete(self, part: slice) -> None:
+        del self.times[part], self.outcomes[part], self.levels[part]
