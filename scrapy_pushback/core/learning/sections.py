@@ -3,6 +3,9 @@
 If a host's limiter counted all requests, its refusals would fall on each section as often
 as that section is asked for. Several in a row on a section that gets a small share of the
 requests therefore point to a limiter of that section's own.
+
+Each account's answers are counted apart. Several slots may each have an address of their own,
+and so a limiter, so the count begins again whenever an answer comes from another slot.
 """
 
 from __future__ import annotations
@@ -13,7 +16,7 @@ from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
-from scrapy_pushback.core.scopes.names import scope_name
+from scrapy_pushback.core.scopes.names import account_label_in, scope_name
 from scrapy_pushback.pacing.records import Action, Step
 from scrapy_pushback.protocol.paths import section_of
 from scrapy_pushback.protocol.verdict import Answer
@@ -30,6 +33,7 @@ class RefusedSection:
 
     section: str
     since: float
+    slot: str
     refused: int = 1
     accepted: int = 0
     accepted_elsewhere: int = 0
@@ -60,31 +64,38 @@ class Sections:
         crawl.hooks.forgotten.append(lambda name: self._refused.pop(name, None))
 
     def accepted(self, download: Download) -> None:
-        if refused := self._refused.get(download.route.host):
+        route = download.route
+        refused = self._refused.get(route.account or route.host)
+        if refused and refused.slot != route.scope:
+            del self._refused[route.account or route.host]
+        elif refused:
             refused.accept(section_of(urlparse_cached(download.request).path))
 
     def refused(self, download: Download, answer: Answer, now: float) -> None:
         if download.failed_at is not None or download.is_control:
             return
-        host, section = download.route.host, section_of(urlparse_cached(download.request).path)
-        refused = self._refused.get(host)
-        if refused is None or refused.section != section:
-            self._refused[host] = RefusedSection(section, now)
+        route, section = download.route, section_of(urlparse_cached(download.request).path)
+        client = route.account or route.host
+        refused = self._refused.get(client)
+        if refused is None or (refused.section, refused.slot) != (section, route.scope):
+            self._refused[client] = RefusedSection(section, now, route.scope)
             return
         refused.refused += 1
         # A section that has never been served may simply be forbidden or broken.
         if refused.has_own_limiter and (refused.accepted or answer.names_the_rate):
-            self._limit(download, answer, self._refused.pop(host), now)
+            self._limit(download, answer, self._refused.pop(client), now)
 
     def _limit(
         self, download: Download, answer: Answer, refused: RefusedSection, now: float
     ) -> None:
-        crawl, host = self._crawl, download.route.host
-        name = scope_name(host, "path", refused.section)
-        if crawl.scopes.rules.get(f"path {name}"):
+        crawl, route = self._crawl, download.route
+        path = scope_name(route.host, "path", refused.section)
+        if crawl.scopes.rules.get(f"path {path}"):
             return
-        crawl.scopes[host].forget_limit()
+        name = path + account_label_in(route.account)
+        for mistaken in filter(None, (route.scope, route.account)):
+            crawl.scopes[mistaken].forget_limit()
         crawl.scopes[name].seed(refused.rate(now), answer.cause, now)
-        crawl.router.set_rule(f"path {name}", answer.cause)
+        crawl.router.set_rule(f"path {path}", answer.cause)
         reason = "only this path is refused, so it gets a limit of its own"
         crawl.decisions.announce(name, Step(Action.SCOPE, "path_limit", reason), download.request)

@@ -60,7 +60,7 @@ class Teacher:
         route = download.route
         if not (answer.retry_after or answer.quotas or route.extras or download.pace.quotas):
             return
-        account = route.extras[0] if route.extras and kind_of(route.extras[0]) == "account" else ""
+        account = route.account
         parts, answer = self._quotas.divide(download, answer, account or route.scope)
         for quota, part in parts.items():
             self._obey_in(quota, download, part)
@@ -81,7 +81,7 @@ class Teacher:
         has_suspicion = (
             self._has_met_refusal or download.extras or answer.verdict is not Verdict.HEALTHY
         )
-        if has_suspicion and not download.is_robots and main == download.route.host:
+        if has_suspicion and not download.is_robots:
             self._look_for_scopes(download, answer)
         owner = download.owner = self._owner(download, answer)
         download.is_cached = answer.verdict is Verdict.HEALTHY and _is_cdn_copy(download)
@@ -108,17 +108,21 @@ class Teacher:
 
     def _look_for_scopes(self, download: Download, answer: Answer) -> None:
         """Look for a limiter that belongs to less than the host, or to more."""
+        # A group is made of hosts' own paces, so slots and accounts take no part in one.
+        route = download.route
+        may_be_grouped = route.scope == route.host
         if answer.verdict is Verdict.HEALTHY:
-            self._groups.accepted(download)
+            if may_be_grouped:
+                self._groups.accepted(download)
             self._sections.accepted(download)
             return
         if not (may_be_a_limit(answer) and download.adapts and self._config.limits.backoff):
             return
-        has_account = any(kind_of(name) == "account" for name in download.route.extras)
-        is_a_paths = kind_of(owner_of(self._scopes, download.route, answer)) == "path"
-        if not (answer.quota_is_spent or has_account or is_a_paths):
+        is_a_paths = kind_of(owner_of(self._scopes, route, answer)) == "path"
+        if not (answer.quota_is_spent or is_a_paths):
             self._has_met_refusal = True
-            self._groups.refused(download, answer, clock.now())
+            if may_be_grouped and not route.account:
+                self._groups.refused(download, answer, clock.now())
             self._sections.refused(download, answer, clock.now())
 
     def _obey_in(self, scope: str, download: Download, answer: Answer) -> None:

@@ -10,7 +10,7 @@ from scrapy import Request
 from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.core.request.state import FetchState
-from scrapy_pushback.core.scopes.names import current_name
+from scrapy_pushback.core.scopes.names import current_name, kind_of
 from scrapy_pushback.protocol.domains import canonical_host
 from scrapy_pushback.protocol.masking import slot_name
 
@@ -32,6 +32,11 @@ class Route(NamedTuple):
     def names(self) -> list[str]:
         """Each of its scopes once, in an order that all routes agree on."""
         return sorted({self.scope, self.host, *self.extras})
+
+    @property
+    def account(self) -> str:
+        """The name of its account's scope, or "" if it has none."""
+        return self.extras[0] if self.extras and kind_of(self.extras[0]) == "account" else ""
 
     def encode(self) -> str:
         """Return the text under which its queue is stored, which for a plain host is its name."""

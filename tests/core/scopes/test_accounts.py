@@ -107,3 +107,13 @@ async def test_forbidden_pages_look_no_more_like_a_ban_with_an_account(serve, co
     ]
     assert len(plain.responses) == len(with_account.responses) == 70
     assert with_account.seconds <= 1.2 * plain.seconds + 5
+
+
+@pytest.mark.parametrize("meta", [{"pushback_account": "key"}, {"download_slot": "lane"}])
+async def test_a_limited_section_is_found_with_an_account_or_a_slot(serve, meta):
+    limiter = Each(lambda hit: "search" in hit.path, {True: Bucket(0.5, 2)}.get)
+    site = serve(behind(limiter, latency=0.2))
+    urls = [site.url(f"/{'pages' if number % 8 else 'search'}/{number}") for number in range(240)]
+    spider = await crawl([Request(url, meta=meta) for url in urls], AUTOTHROTTLE_MAX_DELAY=60)
+    assert len(spider.responses) == 240
+    assert [decision.cause for decision in spider.decided("scope")] == ["path_limit"]
