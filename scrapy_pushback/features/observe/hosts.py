@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from scrapy_pushback.core.observation import Observation
 from scrapy_pushback.core.scopes.registry import MAX_IDLE_SCOPES
+from scrapy_pushback.features.observe.traffic import Traffic
 from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
 
 # Timers and clocks are not exact, so a request counts as early only by more than these seconds.
@@ -67,6 +68,7 @@ class Host:
     """The first attempts that were refused since a page was served."""
     in_runs: frozenset[str] = frozenset()
     """The causes that have come in a long run."""
+    traffic: Traffic = field(default_factory=Traffic)
     waits: NamedWaits | None = None
     robots_delay: float = 0.0
     too_soon: int = 0
@@ -91,6 +93,7 @@ class Host:
         if self.waits:
             self.waits.sent(url, now)
         self.last_send = max(now, self.last_send + 1e-6)
+        self.traffic.add(self.last_send)
         return self.last_send
 
     def judged(self, url: str, answer: Answer, now: float, *, is_retry: bool) -> None:

@@ -34,7 +34,7 @@ from scrapy_pushback.core.observation import Observation
 from scrapy_pushback.core.request.redirects import is_redirect_of
 from scrapy_pushback.core.retries.policy import RetryPolicy
 from scrapy_pushback.core.scopes.route import route_of
-from scrapy_pushback.features.observe.hosts import Hosts
+from scrapy_pushback.features.observe.hosts import Host, Hosts
 from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
 
 _MOST_REMEMBERED = 20_000
@@ -45,7 +45,7 @@ _NOT_FOLLOWED = "it was redirected to a block page, and the redirect was dropped
 class Sent:
     """One download."""
 
-    host: str
+    host: Host
     time: float
     level: int
     """The host's open requests, this one included."""

@@ -102,13 +102,13 @@ class Watcher:
         if entry is None or not name:
             return None
         host = self._hosts[name]
-        entry.sent = Sent(name, host.sent(request.url, clock.now()), host.open)
+        entry.sent = Sent(host, host.sent(request.url, clock.now()), host.open)
         return entry
 
     def _downloaded(self, entry: StockEntry | None, result: Response | BaseException) -> None:
         if entry and entry.sent:
             with self._shield:
-                self._hosts[entry.sent.host].open -= 1
+                entry.sent.host.open -= 1
                 if isinstance(result, Response):
                     self._judge(entry, result, partial(self._count, entry, entry.sent))
                 else:
@@ -136,13 +136,14 @@ class Watcher:
             self._hook.ask_aside(request, response, answer, then)
 
     def _count(self, entry: StockEntry, sent: Sent, answer: Answer) -> None:
-        request, scopes, sent.answer = entry.request, (sent.host,), answer
+        request, scopes, sent.answer = entry.request, (sent.host.name,), answer
         self._observation.decisions.count(f"answers/{answer.verdict.value}")
         self._tally.count(scopes, answer.verdict, is_page=not entry.is_robots)
+        self._log_answer(entry, sent, answer)
         if entry.is_robots:
             return
         is_retry = "retry_times" in request.meta
-        self._hosts[sent.host].judged(request.url, answer, clock.now(), is_retry=is_retry)
+        sent.host.judged(request.url, answer, clock.now(), is_retry=is_retry)
         page = (entry.first_url, hash(request.body))
         if answer.verdict in REFUSALS:
             self._tally.page_refused(page, scopes, answer.cause)
@@ -151,14 +152,26 @@ class Watcher:
         if not isinstance(entry.result, Response) or entry.result.status == answer.status:
             self._ledger.judged(entry, answer)
 
+    def _log_answer(self, entry: StockEntry, sent: Sent, answer: Answer) -> None:
+        log, hop = sent.host.traffic.log, entry.origin and entry.origin.hop
+        if answer.status is None:
+            log.discard(sent.time)
+        elif hop and answer.verdict is Verdict.BLOCKED:
+            log.discard(sent.time)  # The redirect to this block page was the refusal.
+            hop.host.traffic.log.settle(hop.time, hop.level, answer.cause)
+        else:
+            is_refusal = answer.verdict in REFUSALS and not entry.is_robots
+            log.settle(sent.time, sent.level, answer.cause if is_refusal else None)
+
     def _turned_away(self, hop: Sent, refusal: Answer) -> None:
         """Count a redirect as the refusal, since the block page that it led to was not fetched."""
         if hop.answer and hop.answer.verdict not in REFUSALS:
             for verdict, amount in ((hop.answer.verdict, -1), (refusal.verdict, 1)):
                 self._observation.decisions.count(f"answers/{verdict.value}", amount)
-                self._tally.count((hop.host,), verdict, amount)
+                self._tally.count((hop.host.name,), verdict, amount)
             hop.answer = refusal
-            self._hosts[hop.host].judged("", refusal, clock.now(), is_retry=False)
+            hop.host.judged("", refusal, clock.now(), is_retry=False)
+            hop.host.traffic.log.settle(hop.time, hop.level, refusal.cause)
 
     def _read_robots(self, entry: StockEntry, response: Response) -> None:
         text = clean(response.body)
