@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from scrapy import Request
@@ -21,6 +21,16 @@ def browser_handler(crawler: Crawler, request: Request) -> Any:
 
 def browser_contexts(handler: Any) -> dict[str, Any]:
     return {name: wrapper.context for name, wrapper in handler.context_wrappers.items()}
+
+
+def abort_rule(handler: Any) -> Callable[[Any], Awaitable[bool]]:
+    """Return a test of whether PLAYWRIGHT_ABORT_REQUEST stops a request of the browser's."""
+
+    async def is_aborted(request: Any) -> bool:
+        result = handler.abort_request and handler.abort_request(request)
+        return bool(await result if isinstance(result, Awaitable) else result)
+
+    return is_aborted
 
 
 async def in_browser_loop(handler: Any, call: Awaitable[Any]) -> Any:

@@ -23,6 +23,9 @@ from typing import Any, NamedTuple
 
 from scrapy_pushback.pacing.codec import COUNT, NUMBER, row, sequence
 
+UNCOUNTED = -1e9
+"""The arrival that was assumed for a request that nobody knew of. See `Budget.correct`."""
+
 _MARGIN_SHARE = 0.025
 # All of these are in seconds.
 _LONGEST_MARGIN = 60.0
@@ -75,8 +78,9 @@ class _SlidingWindow:
         self.expiries, self.counts = [each[0] for each in entries], [each[1] for each in entries]
         self.used = sum(self.counts)
 
-    def due(self) -> float:
-        excess = self.used - self.rate.requests
+    def due(self, requests: int = 1) -> float:
+        """Return when it has room for that many requests, or is empty if it never has."""
+        excess = self.used + min(requests, self.rate.requests) - 1 - self.rate.requests
         for expiry, count in zip(self.expiries, self.counts, strict=True):
             if excess < 0:
                 break
@@ -139,14 +143,14 @@ class Budget:
         self.longest_window = max(window.rate.seconds for window in self._windows)
         """In seconds, of this limit or of any that it was edited from."""
         spread = (w.rate for w in self._windows if w.rate.seconds <= _LONGEST_SPREAD)
-        self._spacing = max((s * (1 + _MARGIN_SHARE) / n for n, s in spread), default=0.0)
+        self.spacing = max((s * (1 + _MARGIN_SHARE) / n for n, s in spread), default=0.0)
         self._next_send = 0.0
 
     @property
     def gap(self) -> float:
         """The mean gap that the spread and the spent windows allow."""
         spent = (w.rate.seconds / w.rate.requests for w in self._windows if w.due())
-        return max([self._spacing, *spent])
+        return max([self.spacing, *spent])
 
     @property
     def renews_at(self) -> float:
@@ -155,6 +159,12 @@ class Budget:
 
     def due(self) -> float:
         return max(self._next_send, self.renews_at)
+
+    def due_for(self, requests: int, unanswered: int, last_sent: float) -> float:
+        """Return when the last of several requests may go, after some that are not counted yet."""
+        first = max(self._next_send, last_sent + self.spacing)
+        room = (window.due(requests + unanswered) for window in self._windows)
+        return max(first + (requests - 1) * self.spacing, *room)
 
     def usage(self, now: float) -> list[tuple[int, int, float]]:
         """Return the requests in each window, the most that it may hold, and its seconds."""
@@ -172,12 +182,17 @@ class Budget:
         if len(self._history) % _THIN_EVERY == 0:
             self._history = _thinned(self._history, max(self.longest_window, _LEAST_HISTORY))
         # Timers fire a little late. Without making up for it, a fast limit is never reached.
-        slack = min(_TIMER_SLACK, self._spacing / 2)
+        slack = min(_TIMER_SLACK, self.spacing / 2)
         is_on_time = now - self._next_send <= slack
-        self._next_send = (min(now, self._next_send) if is_on_time else now) + self._spacing
+        self._next_send = (min(now, self._next_send) if is_on_time else now) + self.spacing
 
     def correct(self, sent: float, assumed: float, arrived_by: float) -> bool:
         """Replace the arrival that was assumed for a request. Return whether that mattered."""
+        if assumed < UNCOUNTED / 2:  # Like any time, it may have been moved to another clock.
+            next_send = self._next_send
+            self.spend(sent, arrived_by)
+            self._next_send = max(self._next_send, next_send)
+            return True
         moves = [(w, w.expiry(sent, assumed), w.expiry(sent, arrived_by)) for w in self._windows]
         for window, old, new in moves:
             if old != new:
@@ -235,8 +250,8 @@ class Budget:
             window.fill(_fuller(window.entries, entries))
         self._history = _fuller(self._history, other._history)
         self.longest_window = max(self.longest_window, other.longest_window)
-        is_alike = other._spacing == self._spacing
-        next_send = other._next_send if is_alike else other._last_send + self._spacing
+        is_alike = other.spacing == self.spacing
+        next_send = other._next_send if is_alike else other._last_send + self.spacing
         self._next_send = max(self._next_send, next_send)
 
     @property

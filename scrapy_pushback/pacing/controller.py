@@ -39,6 +39,8 @@ from scrapy_pushback.protocol.verdict import FAILURES, Answer, Verdict
 
 # Seconds. Even a burst is spaced a little, so that a refusal is known before many more have gone.
 _BURST_GAP = 0.02
+# Seconds for which a load waits for the answer to another.
+_ANSWER_TIME = 1.0
 
 
 @dataclass(slots=True)
@@ -83,6 +85,17 @@ class Controller:
         spacing = min(self.learned.guesses[0].limiter.gap / 4, _BURST_GAP)
         allowed = max(self.learned.due(), last_send + spacing)
         return max(due, min(allowed, last_send + self.limits.longest_pause))
+
+    def due_for_loads(self, loads: int, unanswered: int, last_sent: float) -> float:
+        """Return the same for the last of several loads, after some that are not logged yet."""
+        learned = self.learned
+        if unanswered and (self.episode or (learned.guesses and unanswered >= learned.cap())):
+            return max(self.paused_until, last_sent + _ANSWER_TIME)
+        if self.episode or not learned.guesses:
+            return max(self.paused_until, last_sent + self.backoff_gap * bool(self.episode))
+        spaced = last_sent + learned.gap * bool(unanswered)
+        allowed = min(learned.due(loads + unanswered), last_sent + self.limits.longest_pause)
+        return max(self.paused_until, spaced, allowed)
 
     @property
     def _healthy_gap(self) -> float:

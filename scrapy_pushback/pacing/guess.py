@@ -122,11 +122,13 @@ class Guess:
                 # A test is of its rate. What it would have saved up by now would go in one burst.
                 limiter.mark = max(limiter.mark, now + limiter.seconds - limiter.gap / 2)
 
-    def due(self, log: Log) -> float:
-        due = self.limiter.due(log, self.signature)
+    def due(self, log: Log, requests: int = 1) -> float:
+        due = self.limiter.due(log, self.signature, requests)
         if due <= self.retest_at:
             return due
-        return min(due, max(self.retest_at, self.ladder[1].limiter.due(log, self.signature)))
+        return min(
+            due, max(self.retest_at, self.ladder[1].limiter.due(log, self.signature, requests))
+        )
 
     def cap(self, now: float) -> float:
         """Return the open requests that it allows."""

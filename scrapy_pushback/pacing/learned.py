@@ -40,8 +40,8 @@ class LearnedLimits:
         rates = (g.limiter for g in self.guesses if g.limiter.kind is not Kind.CONNECTIONS)
         return max((limiter.gap for limiter in rates), default=0.0)
 
-    def due(self) -> float:
-        return max(guess.due(self.log) for guess in self.guesses)
+    def due(self, requests: int = 1) -> float:
+        return max(guess.due(self.log, requests) for guess in self.guesses)
 
     def cap(self, *, may_test: bool) -> float:
         latest = self.log.times[-1] if self.log.times and may_test else -math.inf

@@ -48,16 +48,23 @@ class Limiter:
         """The mean seconds between the requests that it accepts."""
         return self.seconds / self.size
 
-    def due(self, log: Log, refusal: str) -> float:
-        """Return when it will next accept a request, with a margin for jitter."""
+    def due(self, log: Log, refusal: str, requests: int = 1) -> float:
+        """Return when it will accept the last of the next requests, with a margin for jitter."""
+        at_once = 1 if self.kind is Kind.BUCKET else min(requests, int(self.size))
+        due = self._room_for(at_once, log, refusal)
+        return due and due + (requests - at_once) * self.gap
+
+    def _room_for(self, requests: int, log: Log, refusal: str) -> float:
         kind, margin = self.kind, 2 * TUNING.jitter
         if kind is Kind.BUCKET:
             return self.mark - self.seconds + self.gap + min(margin, (self.seconds - self.gap) / 2)
         if kind in {Kind.FIXED_WINDOW, Kind.CLOCK_WINDOW}:
-            is_spent = log.count_since(self.mark, refusal) >= self.size
+            is_spent = log.count_since(self.mark, refusal) + requests > self.size
             return self.mark + self.seconds + margin if is_spent else 0.0
         if kind in {Kind.SLIDING_WINDOW, Kind.STRICT_WINDOW}:
-            oldest = log.nth_latest(int(self.size), refusal if kind is Kind.SLIDING_WINDOW else "")
+            oldest = log.nth_latest(
+                int(self.size) - requests + 1, refusal if kind is Kind.SLIDING_WINDOW else ""
+            )
             return 0.0 if oldest is None else oldest + self.seconds + margin
         return 0.0
 

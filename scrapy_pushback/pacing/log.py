@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 
 # A window that holds more requests than this can't be seen whole, and is paced as a plain rate.
@@ -31,9 +31,11 @@ class Log:
     def add(self, now: float) -> None:
         if len(self.times) >= LONGEST:
             self._delete(slice(LONGEST // 16))
-        self.times.append(max(now, self.times[-1]) if self.times else now)
-        self.outcomes.append(OPEN)
-        self.levels.append(0)
+        # A page's loads are logged when their answers come, which may be out of order.
+        index = bisect_right(self.times, now)
+        self.times.insert(index, now)
+        self.outcomes.insert(index, OPEN)
+        self.levels.insert(index, 0)
 
     def settle(self, sent: float, level: int, signature: str | None = None) -> None:
         """Note that a request was accepted, or else the way in which it failed."""

@@ -420,6 +420,31 @@ class HostPace:
             self.failure_budget, self.controller.paused_until = None, 0.0
             reaction.fault, reaction.is_final = AtFault.PAGE, True
 
+    # Loads: the requests that a download causes. See core/gate/loads.py.
+
+    def quota_due_for(self, loads: int, unanswered: int, last_sent: float) -> float:
+        """Return when the declared quotas allow the last of several loads."""
+        if not self.quotas:
+            return 0.0
+        last = max(last_sent, self.last_send)
+        due = self.quotas.due(last, unanswered + loads - 1)
+        # Infinity asks for an answer from the new window first, and these loads will bring it.
+        return 0.0 if due == math.inf else max(due, last + loads * self.quotas.gap(last))
+
+    def learned_due_for(self, loads: int, unanswered: int, last_sent: float) -> float:
+        return self.controller.due_for_loads(loads, unanswered, last_sent)
+
+    def log_load(self, attempt: Attempt, refusal: Answer | None) -> None:
+        learned = self.controller.learned
+        learned.sent(attempt)
+        learned.log.settle(attempt.sent, attempt.in_flight, refusal.cause if refusal else None)
+
+    def left_at(self, attempt: Attempt, moment: float) -> None:
+        """Correct when a request was sent, so that it has its place among its loads."""
+        self.controller.learned.discard(attempt)
+        attempt.sent = moment
+        self.controller.learned.sent(attempt)
+
     # Knowledge from elsewhere
 
     def seed(self, rate: float, signature: str, now: float) -> None:

@@ -24,6 +24,8 @@ UNRELATED = Answer(Verdict.UNRELATED, "other")
 
 # Scrapy keeps header names as bytes, in title case.
 _TELLING = {name.title().encode() for name in TELLING_HEADERS}
+_CACHE_STATUSES = (b"X-Cache", b"Cf-Cache-Status", b"X-Cache-Status", b"Cache-Status")
+_CACHE_HEADERS = frozenset({b"Age", *_CACHE_STATUSES})
 _FAULTS = {
     Fault.PROXY_UNREACHABLE: Answer(Verdict.PROXY_FAULT, "proxy"),
     Fault.TUNNEL_REFUSED: Answer(Verdict.PROXY_FAULT, "proxy"),
@@ -63,6 +65,14 @@ def _decoded(response: Response) -> Headers:
         name.decode("latin-1").lower(): [value.decode("latin-1") for value in values]
         for name, values in response.headers.items()
     }
+
+
+def is_cdn_copy(response: Response | None) -> bool:
+    """Whether a cache in front of the server answered, so that the server saw nothing."""
+    if response is None or _CACHE_HEADERS.isdisjoint(headers := response.headers):
+        return False
+    statuses = [value for name in _CACHE_STATUSES for value in headers.getlist(name)]
+    return headers.get(b"Age") not in {None, b"0"} or any(b"HIT" in s.upper() for s in statuses)
 
 
 def answer_for(request: Request, exception: BaseException) -> Answer:

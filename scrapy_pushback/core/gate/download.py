@@ -11,7 +11,7 @@ from scrapy.http import Response
 
 from scrapy_pushback.core.scopes.route import Route
 from scrapy_pushback.pacing.pace import HostPace
-from scrapy_pushback.pacing.records import Attempt
+from scrapy_pushback.pacing.records import Attempt, Step
 from scrapy_pushback.protocol.verdict import Answer
 
 
@@ -38,6 +38,10 @@ class Download(Attempt):
     """Seconds since the previous request of its main pace."""
     began: float = 0.0
     """When the request went on the wire, as nearly as is known."""
+    permitted_at: float = 0.0
+    """It is `sent` too, unless the request turns out to have left much later."""
+    is_load: bool = False
+    """Another download has caused it, and it never passed the gate. See loads.py."""
     is_open: bool = False
     """It has the gate's permit, and so counts against every limit on concurrency."""
     is_on_wire: bool = False
@@ -47,6 +51,8 @@ class Download(Attempt):
     response: Response | None = None
     error: Exception | None = None
     answer: Answer | None = None
+    obeyed: Answer | None = None
+    """A refusal whose wait was obeyed while the download was still under way."""
     is_settled: bool = False
     owner: str = ""
     """The scope that the answer is about, once it is settled. See learning/owner.py."""
@@ -62,6 +68,8 @@ class Download(Attempt):
     """The refusal was not the host's fault, so the host's pace must not learn from it."""
     is_bad_page: bool = False
     """A feature has found the page itself at fault, where the pace could not tell."""
+    retry: Step | None = None
+    """Why a feature wants it sent again, although it has met no refusal of its own."""
 
     @property
     def may_be_proxied(self) -> bool:

@@ -240,7 +240,7 @@ class Gate:
         pace, host = self._scopes[route.scope], self._scopes[route.host]
         download.pace, download.host, download.rest = pace, host, now - pace.last_send
         pace.send(download, now, random.random())
-        download.began, download.is_open = now, True
+        download.began, download.permitted_at, download.is_open = now, now, True
         download.arrived_by(now)
         self.open_downloads.add(download)
         self.permits_given += 1

@@ -2,7 +2,7 @@
 
 It never retries a response or raises for one, since that would hide the response from
 every other middleware. It flags a refusal, and `RecoveryMiddleware` acts on the flag at
-the far end of the chain.
+the far end of the chain. Only a download that a feature finds incomplete goes back from here.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from scrapy_pushback.adapter import patches
 from scrapy_pushback.adapter.engine import slot_key
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
-from scrapy_pushback.core.gate.answers import answer_for, is_robots_file
+from scrapy_pushback.core.gate.answers import UNRELATED, answer_for, is_robots_file
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.public.spider_hooks import IsBlocked
 from scrapy_pushback.core.request.delays import held_back_until
@@ -27,7 +27,7 @@ from scrapy_pushback.core.retries.cache import drop_validators
 from scrapy_pushback.core.retries.refusals import note_exception, note_response
 from scrapy_pushback.core.scopes.addresses import look_up_address
 from scrapy_pushback.core.scopes.route import UNPACED, route_of
-from scrapy_pushback.pacing.records import Reaction
+from scrapy_pushback.pacing.records import Reaction, Step
 from scrapy_pushback.protocol.verdict import Answer, Verdict
 
 
@@ -43,6 +43,7 @@ class PushbackMiddleware:
         self._is_blocked = IsBlocked(crawler, core.decisions)
         self._block_redirects = core.ledger.block_redirects
         self._outages = core.outages
+        self._retrier = core.retrier
         self._cache = core.cache
         if core.config.slots_are_addresses:
             core.hooks.before_gate.append(partial(look_up_address, core.router))
@@ -70,12 +71,16 @@ class PushbackMiddleware:
         if download.slot is None:
             download.slot = FetchState(request).auto_slot = slot_key(self._crawler, request)
 
-    async def process_response(self, request: Request, response: Response) -> Response:
+    async def process_response(self, request: Request, response: Response) -> Request | Response:
         download = self._tracker.get(request)
         if download is None:
             await self._check_undownloaded(request, response)
             return response
         download.response = response
+        if download.retry:  # It was called off, so there is no page to judge.
+            self._tracker.undo_preparation(download)
+            self._tracker.settle(download, UNRELATED)
+            return self._send_back(request, download.retry)
         answer = download.answer
         # A middleware beyond this one may have made a response, or turned it into another.
         if answer is None or answer.status != response.status:
@@ -84,6 +89,8 @@ class PushbackMiddleware:
         self._tracker.undo_preparation(download)
         answer = await self._ask_spider(request, response, answer)
         reaction = self._tracker.settle(download, answer)
+        if download.retry:
+            return self._send_back(request, download.retry)
         self._cache.answered(request, response, answer, is_refusal=reaction.is_refusal)
         if answer.verdict is not Verdict.HEALTHY:
             note_response(request, response, answer, reaction, download)
@@ -96,8 +103,8 @@ class PushbackMiddleware:
         response = self._settle_failure(request, exception)
         return response or await self._outages.wait_out(request, exception)
 
-    def _settle_failure(self, request: Request, exception: Exception) -> Response | None:
-        """Return the response that the exception hid, if a feature has found one."""
+    def _settle_failure(self, request: Request, exception: Exception) -> Request | Response | None:
+        """Return the response that the exception hid or a retry, if a feature has one."""
         download = self._tracker.get(request)
         if download is None:
             return None
@@ -108,8 +115,13 @@ class PushbackMiddleware:
             download.error = None
             return download.response
         reaction = self._tracker.settle(download, answer)
+        if download.retry:
+            return self._send_back(request, download.retry)
         note_exception(request, download.answer or answer, reaction, download)
         return None
+
+    def _send_back(self, request: Request, why: Step) -> Request:
+        return self._retrier.fail_over(request, why.cause, why.reason)
 
     async def _check_undownloaded(self, request: Request, response: Response) -> None:
         request.meta["pushback_latency"] = FetchState(request).latency

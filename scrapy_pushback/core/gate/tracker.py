@@ -29,7 +29,7 @@ from scrapy_pushback.protocol.verdict import ANSWERS, REFUSALS, Answer, Verdict
 class Tracker:
     def __init__(self, crawl: Crawl, gate: Gate, tally: Tally) -> None:
         self._is_debugging = crawl.config.debug
-        self._teacher = Teacher(crawl, gate)
+        self.teacher = Teacher(crawl, gate)
         self._controls = Controls(crawl, gate)
         self._gate = gate
         self._spending = gate.spending
@@ -48,7 +48,7 @@ class Tracker:
 
     async def admit(self, download: Download) -> None:
         """Wait until it may be sent. Raises `HostUnavailable`, `Closing` or `StartOver`."""
-        self._teacher.describe(download)
+        self.teacher.describe(download)
         if self._controls.must_wait(download):
             await self._controls.wait(download)
         while True:
@@ -125,8 +125,15 @@ class Tracker:
         pace.floor.answered(download.began, now, is_page=is_page)
         if download.host is not pace:
             download.host.floor.answered(download.began, now, is_page=is_page)
-        self._teacher.obey(download, answer)
+        if not (download.obeyed and download.obeyed.status == answer.status):
+            self.teacher.obey(download, answer)
         return answer
+
+    def obey_at_once(self, download: Download, refusal: Answer) -> None:
+        """Start a refusal's hold, although its download goes on, as it does in a browser."""
+        download.obeyed = refusal
+        self.teacher.obey(download, refusal)
+        self._gate.review_route(download.route)
 
     def settle(self, download: Download, answer: Answer) -> Reaction:
         """Adapt the pace to the final verdict, and let the next request go.
@@ -147,10 +154,10 @@ class Tracker:
             first.verdict is not Verdict.HEALTHY and first.retry_after == answer.retry_after
         )
         if answer.retry_after and answer is not first and not was_obeyed:
-            self._teacher.obey(download, answer)
+            self.teacher.obey(download, answer)
         download.adapts &= not download.spares_host
         self._decisions.count(f"answers/{answer.verdict.value}")
-        reaction = self._teacher.teach(download, answer)
+        reaction = self.teacher.teach(download, answer)
         self._tally.count_download(download, reaction.fault)
         self._controls.answered(download)
         if self._is_debugging:

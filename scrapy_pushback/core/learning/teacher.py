@@ -10,6 +10,7 @@ import logging
 
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.crawl import Crawl
+from scrapy_pushback.core.gate.answers import is_cdn_copy
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.gate.gate import Gate
 from scrapy_pushback.core.learning.groups import SiblingGroups
@@ -24,7 +25,6 @@ from scrapy_pushback.protocol.verdict import ANSWERS, FAILURES, Answer, Verdict
 
 # scrapy-zyte-api clears the start delay of its slots, which nothing would ever shorten.
 _ZYTE_SLOT = "zyte-api@"
-_CACHE_HEADERS = frozenset({b"Age", b"X-Cache", b"Cf-Cache-Status"})
 _INFERRED = {"path", "group"}
 
 
@@ -81,10 +81,10 @@ class Teacher:
         has_suspicion = (
             self._has_met_refusal or download.extras or answer.verdict is not Verdict.HEALTHY
         )
-        if has_suspicion and not download.is_robots:
+        if has_suspicion and not (download.is_robots or download.is_load):
             self._look_for_scopes(download, answer)
         owner = download.owner = self._owner(download, answer)
-        download.is_cached = answer.verdict is Verdict.HEALTHY and _is_cdn_copy(download)
+        download.is_cached = answer.verdict is Verdict.HEALTHY and is_cdn_copy(download.response)
         if owner == main and not download.extras:
             reaction = self._teach_in(main, download, answer, download)
         else:
@@ -177,11 +177,3 @@ def _attempt_in(scope: str, download: Download) -> Attempt:
     attempt.latency, attempt.adapts = download.latency, download.adapts
     attempt.is_cached = download.is_cached
     return attempt
-
-
-def _is_cdn_copy(download: Download) -> bool:
-    """A CDN's copy of a page says nothing about the server behind it."""
-    if download.response is None or _CACHE_HEADERS.isdisjoint(headers := download.response.headers):
-        return False
-    statuses = [*headers.getlist(b"X-Cache"), *headers.getlist(b"CF-Cache-Status")]
-    return headers.get(b"Age") not in {None, b"0"} or any(b"HIT" in s.upper() for s in statuses)

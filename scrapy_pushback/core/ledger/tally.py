@@ -92,7 +92,7 @@ class Tally:
         is_ours = (download.is_robots or download.is_control) and is_our_own(request)
         if download.overruled:
             self.count(scopes, download.overruled.verdict, -1, is_page=not is_ours)
-        self.count(scopes, answer.verdict, is_page=not is_ours)
+        self.count(scopes, answer.verdict, is_page=not (is_ours or download.retry))
         if answer.verdict in REFUSALS and not is_our_own(request):
             is_bad_page = fault is AtFault.PAGE or download.is_bad_page
             self.page_refused(_page_of(download), scopes, answer.cause, is_bad_page=is_bad_page)

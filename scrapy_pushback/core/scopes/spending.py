@@ -5,6 +5,7 @@ from __future__ import annotations
 from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.scopes.registry import utc_words
+from scrapy_pushback.pacing.budget import UNCOUNTED
 from scrapy_pushback.pacing.pace import COLD_AFTER
 from scrapy_pushback.pacing.records import Action, Step
 
@@ -38,7 +39,13 @@ class Spending:
         download.budgets = [name for name in download.route.extras if name in budgets]
         download.arrives_by = arrives_by
         for name in download.budgets:
-            budgets[name].spend(download.sent, arrives_by)
+            budgets[name].spend(download.permitted_at, arrives_by)
+
+    def add(self, load: Download) -> None:
+        """Count a request that has reached the server without passing the gate."""
+        load.budgets = [name for name in load.route.extras if name in self._scopes.budgets]
+        load.permitted_at, load.arrives_by = load.sent, UNCOUNTED
+        self._correct(load, load.sent)
 
     def left_at(self, download: Download, moment: float) -> None:
         """Note that a download was still in this process at `moment`."""
@@ -46,7 +53,7 @@ class Spending:
             self._correct(download, moment)
 
     def answered(self, download: Download, now: float, *, is_page: bool) -> None:
-        if download.arrives_by >= download.sent + _CONNECTING:
+        if download.arrives_by >= download.permitted_at + _CONNECTING:
             self._correct(
                 download, download.pace.floor.latest_arrival(download.began, now, is_page=is_page)
             )
@@ -64,7 +71,7 @@ class Spending:
             self._announce_if_spent(name, download, now)
 
     def _correct(self, download: Download, arrived_by: float) -> None:
-        sent, assumed, download.arrives_by = download.sent, download.arrives_by, arrived_by
+        sent, assumed, download.arrives_by = download.permitted_at, download.arrives_by, arrived_by
         for name in download.budgets:
             budget = self._scopes.budgets.get(name)
             if budget and budget.correct(sent, assumed, arrived_by):

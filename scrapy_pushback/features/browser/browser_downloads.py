@@ -6,18 +6,18 @@ import base64
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from scrapy import Request, signals
+from scrapy import Request
 from scrapy.exceptions import NotSupported
 
 from scrapy_pushback.adapter.meta_keys import has_own_proxy
 from scrapy_pushback.adapter.playwright import browser_handler
 from scrapy_pushback.core import clock
+from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.config import read_proxy_encoding
-from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.features.browser.contexts import DEFAULT_CONTEXT, Context, Contexts
-from scrapy_pushback.features.browser.navigations import Navigations
 from scrapy_pushback.features.browser.pages import close_page, discard_page
+from scrapy_pushback.features.browser.visits import Visits
 from scrapy_pushback.features.transport import BrowserUse, transport_of
 from scrapy_pushback.protocol.domains import load_suffix_list, site_of
 from scrapy_pushback.protocol.proxy_url import Proxy, parse_proxy
@@ -34,24 +34,19 @@ class _Prepared:
 
 
 class BrowserDownloads:
-    def __init__(self, crawl: Crawl) -> None:
-        self._crawler = crawl.crawler
-        self._encoding = read_proxy_encoding(crawl.crawler.settings)
-        self._contexts = Contexts(crawl.crawler, crawl.parking)
-        self._navigations = Navigations(crawl.config.block_codes)
+    def __init__(self, core: Core) -> None:
+        self._crawler = core.crawler
+        self._encoding = read_proxy_encoding(core.crawler.settings)
+        self._contexts = Contexts(core.crawler, core.parking)
+        self._visits = Visits(core)
         self._prepared: dict[Request, _Prepared] = {}
         load_suffix_list()
         # This hook goes first, since the proxy pool must know whether a browser will be used.
-        crawl.hooks.before_gate.insert(0, self._describe)
-        crawl.hooks.before_send.append(self._prepare)
-        crawl.hooks.after_send.append(self._undo)
-        crawl.hooks.discarded.append(self._discard)
-        crawl.hooks.finished.append(self._finished)
-        crawl.hooks.forgotten.append(self._navigations.forget)
-        # Features are installed before middlewares are built, so this runs before the verdict.
-        crawl.crawler.signals.connect(
-            self._navigations.show_last_navigation, signals.response_downloaded
-        )
+        core.hooks.before_gate.insert(0, self._describe)
+        core.hooks.before_send.append(self._prepare)
+        core.hooks.after_send.append(self._undo)
+        core.hooks.discarded.append(self._discard)
+        core.hooks.finished.append(self._finished)
 
     async def _describe(self, download: Download) -> None:
         request = download.request
@@ -61,6 +56,7 @@ class BrowserDownloads:
             transport_of(download).browser = BrowserUse(
                 None if name == DEFAULT_CONTEXT else name, has_proxy
             )
+            self._visits.expect(download)
 
     async def _prepare(self, download: Download) -> bool:
         browser, binding = transport_of(download).browser, transport_of(download).binding
@@ -72,7 +68,7 @@ class BrowserDownloads:
             # While we waited for a context, a hold may have begun or the proxy may have failed.
             if download.host.held_until > clock.now() or (binding and not binding.is_usable()):
                 return False
-        self._navigations.watch(download)
+        self._visits.watch(download)
         return True
 
     async def _enter_context(self, download: Download, browser: BrowserUse) -> None:
@@ -107,9 +103,7 @@ class BrowserDownloads:
 
     def _undo(self, download: Download) -> None:
         request = download.request
-        if download.error and download.response is None:
-            download.response = self._navigations.response_behind(request, download.error)
-        self._navigations.unwatch(request)
+        self._visits.unwatch(download)
         if prepared := self._prepared.pop(request, None):
             if prepared.authorization:
                 request.headers[_AUTHORIZATION] = prepared.authorization
