@@ -10,6 +10,7 @@ import inspect
 import traceback
 from collections.abc import Awaitable, Callable
 from functools import partial
+from functools import wraps
 from typing import Any, Protocol
 
 from scrapy import Request
@@ -95,19 +96,20 @@ def watch_retries_run_out(crawler: Crawler, ran_out: Callable[[Request], None]) 
     count a "max_reached". The request is then read from its frame.
     """
     stats: Any = crawler.stats
-    # Scrapy's own wrapper only looks for the deprecated `spider`, so ours can stand in for it.
-    checked = stats.inc_value
-    unchecked = getattr(checked, "__wrapped__", checked)
+    original = getattr(stats.inc_value, "__wrapped__", stats.inc_value)
 
+    @wraps(original)
     def inc_value(key: str, *arguments: Any, **options: Any) -> Any:
         if str(key).endswith("/max_reached"):
             for frame, _ in traceback.walk_stack(inspect.currentframe()):
                 if frame.f_code is get_retry_request.__code__:
                     ran_out(frame.f_locals["request"])
-        return checked(key, *arguments, **options) if options else unchecked(key, *arguments)
+        return original(key, *arguments, **options)
 
-    # Scrapy's collector keeps each method that has been called under a second name.
-    stats.inc_value = stats._cached_inc_value = inc_value
+    # Scrapy's collector caches a wrapper that warns of a deprecated argument. It must make a new
+    # one around ours, or its warning would name this package and not the caller.
+    stats.inc_value = inc_value
+    vars(stats).pop("_cached_inc_value", None)
 
 
 def queued_requests(crawler: Crawler) -> int | None:

@@ -48,6 +48,8 @@ SLOW_DOWN_RETRIES = 10
 
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 _LIST_MEMBER = re.compile(r"""[^\s,"'\[\](){}]+""")
+# Our jitter only lengthens the delay, so Scrapy's default of 0.5 would cost a fifth of the speed.
+_DEFAULT_JITTER = 0.1
 _SLOT_KEYS = ("concurrency", "delay", "jitter", "randomize_delay")
 
 
@@ -218,6 +220,8 @@ def _at_full_concurrency(limits: Limits) -> Limits:
 
 def _read_jitter(settings: BaseSettings) -> float:
     old, new = "RANDOMIZE_DOWNLOAD_DELAY", "DOWNLOAD_DELAY_JITTER"
+    if not (is_chosen(settings, old) or is_chosen(settings, new)):
+        return _DEFAULT_JITTER
     if new in settings and (settings.getpriority(new) or 0) >= (settings.getpriority(old) or 0):
         return read_number(settings, new)
     return 0.5 if read_flag(settings, old) else 0.0

@@ -16,7 +16,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from scrapy_pushback.pacing.fit import usual_chance
+from scrapy_pushback.pacing.fit import Fit, usual_chance
 from scrapy_pushback.pacing.records import Attempt
 from scrapy_pushback.pacing.tuning import TUNING
 from scrapy_pushback.protocol.verdict import Answer, Verdict
@@ -27,7 +27,7 @@ _MOST_SIGNATURES = 8
 _FIRST_CHECK, _LONGEST_UNCHECKED_RUN = 3, 64
 # Control requests after which an ordinary error is no longer expected to be a refusal.
 _FIRST_CHECKS = 3
-_OFTEN = 0.05
+_OFTEN, _SURE = 0.05, 0.9
 
 
 def is_repeat(failed_at: float | None, served_at: float) -> bool:
@@ -135,9 +135,14 @@ class Attribution:
         evidence = self.evidence(answer)
         return not (evidence.is_lasting or evidence.passed)
 
-    def needs_a_control(self, answer: Answer) -> bool:
-        """Whether only a control request can show that the host is behind such failures."""
-        is_common = self.is_ordinary_error(answer) or self.evidence(answer).is_lasting
+    def needs_a_control(self, fit: Fit) -> bool:
+        """Whether only a control request can show that the host is behind such failures.
+
+        Bad pages can pass for a ban, but hardly ever fall just where a limiter would refuse.
+        """
+        answer, is_a_limiter = fit.answer, fit.blame - fit.lasting > _SURE
+        may_be_pages = self.evidence(answer).is_lasting and not is_a_limiter
+        is_common = self.is_ordinary_error(answer) or may_be_pages
         return is_common and not self.is_limiters(answer)
 
     def may_prove_a_limit(self, signature: str) -> bool:

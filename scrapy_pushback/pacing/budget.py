@@ -138,62 +138,62 @@ class _SlidingWindow:
 
 class Budget:
     def __init__(self, rates: Iterable[Rate]) -> None:
-        self._windows = [_SlidingWindow(rate) for rate in rates]
-        self._history: _Counts = []
-        self.longest_window = max(window.rate.seconds for window in self._windows)
+        self.windows = [_SlidingWindow(rate) for rate in rates]
+        self.history: _Counts = []
+        self.longest_window = max(window.rate.seconds for window in self.windows)
         """In seconds, of this limit or of any that it was edited from."""
-        spread = (w.rate for w in self._windows if w.rate.seconds <= _LONGEST_SPREAD)
+        spread = (w.rate for w in self.windows if w.rate.seconds <= _LONGEST_SPREAD)
         self.spacing = max((s * (1 + _MARGIN_SHARE) / n for n, s in spread), default=0.0)
-        self._next_send = 0.0
+        self.next_send = 0.0
 
     @property
     def gap(self) -> float:
         """The mean gap that the spread and the spent windows allow."""
-        spent = (w.rate.seconds / w.rate.requests for w in self._windows if w.due())
+        spent = (w.rate.seconds / w.rate.requests for w in self.windows if w.due())
         return max([self.spacing, *spent])
 
     @property
     def renews_at(self) -> float:
         """When the windows next have room for a request. It is in the past if they have now."""
-        return max(window.due() for window in self._windows)
+        return max(window.due() for window in self.windows)
 
     def due(self) -> float:
-        return max(self._next_send, self.renews_at)
+        return max(self.next_send, self.renews_at)
 
     def due_for(self, requests: int, unanswered: int, last_sent: float) -> float:
         """Return when the last of several requests may go, after some that are not counted yet."""
-        first = max(self._next_send, last_sent + self.spacing)
-        room = (window.due(requests + unanswered) for window in self._windows)
+        first = max(self.next_send, last_sent + self.spacing)
+        room = (window.due(requests + unanswered) for window in self.windows)
         return max(first + (requests - 1) * self.spacing, *room)
 
     def usage(self, now: float) -> list[tuple[int, int, float]]:
         """Return the requests in each window, the most that it may hold, and its seconds."""
-        return [(sum(w.counts[bisect_right(w.expiries, now) :]), *w.rate) for w in self._windows]
+        return [(sum(w.counts[bisect_right(w.expiries, now) :]), *w.rate) for w in self.windows]
 
     def is_unused(self, now: float) -> bool:
-        return not any(w.expiries and w.expiries[-1] > now for w in self._windows)
+        return not any(w.expiries and w.expiries[-1] > now for w in self.windows)
 
     def spend(self, now: float, arrives_by: float = 0.0) -> None:
         """Count a request that is sent now, and that may take until `arrives_by` to arrive."""
-        for window in self._windows:
+        for window in self.windows:
             window.drop_expired(now)
             window.add(window.expiry(now, arrives_by))
-        self._history.append((max(now, self._last_send), 1))
-        if len(self._history) % _THIN_EVERY == 0:
-            self._history = _thinned(self._history, max(self.longest_window, _LEAST_HISTORY))
+        self.history.append((max(now, self.last_send), 1))
+        if len(self.history) % _THIN_EVERY == 0:
+            self.history = _thinned(self.history, max(self.longest_window, _LEAST_HISTORY))
         # Timers fire a little late. Without making up for it, a fast limit is never reached.
         slack = min(_TIMER_SLACK, self.spacing / 2)
-        is_on_time = now - self._next_send <= slack
-        self._next_send = (min(now, self._next_send) if is_on_time else now) + self.spacing
+        is_on_time = now - self.next_send <= slack
+        self.next_send = (min(now, self.next_send) if is_on_time else now) + self.spacing
 
     def correct(self, sent: float, assumed: float, arrived_by: float) -> bool:
         """Replace the arrival that was assumed for a request. Return whether that mattered."""
         if assumed < UNCOUNTED / 2:  # Like any time, it may have been moved to another clock.
-            next_send = self._next_send
+            next_send = self.next_send
             self.spend(sent, arrived_by)
-            self._next_send = max(self._next_send, next_send)
+            self.next_send = max(self.next_send, next_send)
             return True
-        moves = [(w, w.expiry(sent, assumed), w.expiry(sent, arrived_by)) for w in self._windows]
+        moves = [(w, w.expiry(sent, assumed), w.expiry(sent, arrived_by)) for w in self.windows]
         for window, old, new in moves:
             if old != new:
                 window.move(old, new)
@@ -201,16 +201,16 @@ class Budget:
 
     def dump(self, shift: float = 0.0) -> dict[str, Any]:
         """Return what is spent, as JSON values with `shift` added to each time. It is stored."""
-        times = [0, *(round((sent + shift) * 1000) for sent, _ in self._history)]
+        times = [0, *(round((sent + shift) * 1000) for sent, _ in self.history)]
         return {
-            "next_send": self._next_send + shift,
-            "windows": [window.dump(shift) for window in self._windows],
-            "history": [[b - a for a, b in pairwise(times)], [n for _, n in self._history]],
+            "next_send": self.next_send + shift,
+            "windows": [window.dump(shift) for window in self.windows],
+            "history": [[b - a for a, b in pairwise(times)], [n for _, n in self.history]],
             "longest_window": self.longest_window,
         }
 
     def copy(self) -> Budget:
-        copy = Budget(window.rate for window in self._windows)
+        copy = Budget(window.rate for window in self.windows)
         copy.merge(self)
         return copy
 
@@ -219,15 +219,15 @@ class Budget:
         """Return the budget that a `dump` describes. A damaged one raises ValueError."""
         windows = _read_windows(saved, shift)
         budget = cls(window.rate for window in windows)
-        budget._windows = windows
-        budget._next_send = NUMBER.load(saved.get("next_send"), 0) + shift
+        budget.windows = windows
+        budget.next_send = NUMBER.load(saved.get("next_send"), 0) + shift
         budget.longest_window = NUMBER.load(saved.get("longest_window", budget.longest_window), 0)
         if "history" in saved:
             steps, counts = _SAVED_HISTORY.load(saved["history"], 0)
             times = (milliseconds / 1000 + shift for milliseconds in accumulate(steps))
-            budget._history = list(zip(times, counts, strict=True))
+            budget.history = list(zip(times, counts, strict=True))
         else:
-            budget._history = _history_in(windows, budget._next_send)
+            budget.history = _history_in(windows, budget.next_send)
         return budget
 
     def load(self, saved: Any, shift: float = 0.0) -> None:
@@ -236,33 +236,33 @@ class Budget:
         A damaged form raises ValueError.
         """
         other = None if saved == {} else Budget.from_saved(saved, shift)
-        self._windows = [_SlidingWindow(window.rate) for window in self._windows]
-        self._history, self._next_send = [], 0.0
+        self.windows = [_SlidingWindow(window.rate) for window in self.windows]
+        self.history, self.next_send = [], 0.0
         if other:
             self.merge(other)
 
     def merge(self, other: Budget) -> None:
         """Take in another copy of the budget, which may know of more and have another limit."""
-        by_length = {window.rate.seconds: window for window in other._windows}
-        for window in self._windows:
+        by_length = {window.rate.seconds: window for window in other.windows}
+        for window in self.windows:
             same = by_length.get(window.rate.seconds)
-            entries = same.entries if same else other._entries_for(window.rate)
+            entries = same.entries if same else other.entries_for(window.rate)
             window.fill(_fuller(window.entries, entries))
-        self._history = _fuller(self._history, other._history)
+        self.history = _fuller(self.history, other.history)
         self.longest_window = max(self.longest_window, other.longest_window)
         is_alike = other.spacing == self.spacing
-        next_send = other._next_send if is_alike else other._last_send + self.spacing
-        self._next_send = max(self._next_send, next_send)
+        next_send = other.next_send if is_alike else other.last_send + self.spacing
+        self.next_send = max(self.next_send, next_send)
 
     @property
-    def _last_send(self) -> float:
-        return self._history[-1][0] if self._history else 0.0
+    def last_send(self) -> float:
+        return self.history[-1][0] if self.history else 0.0
 
-    def _entries_for(self, rate: Rate) -> _Counts:
+    def entries_for(self, rate: Rate) -> _Counts:
         """Return what a window of another length would hold."""
         empty = _SlidingWindow(rate)
-        entries = ((empty.expiry(sent, 0.0), count) for sent, count in self._history)
-        return [entry for entry in entries if entry[0] > self._last_send]
+        entries = ((empty.expiry(sent, 0.0), count) for sent, count in self.history)
+        return [entry for entry in entries if entry[0] > self.last_send]
 
 
 def _fuller(one: _Counts, other: _Counts) -> _Counts:

@@ -40,7 +40,7 @@ _KINDS = {
     Kind.CONNECTIONS: 0.1,
 }
 _NO_BURST = 0.1
-_PLAIN = 0.01
+_PLAIN = 0.03
 _SHARED, _SHARED_LENGTHS = 0.05, (10, 30, 60)
 # A limiter that is not exact is tried at so many sizes, each that much below the last.
 _INEXACT_SIZES, _INEXACT_STEP = 12, 1.07
@@ -50,6 +50,8 @@ _MEMORIES = (0.3, 1.5, 6, 25)
 # Requests a second. Limits scatter around the first by factors of the second.
 _USUAL_RATE, _RATE_SPREAD = 2.0, 4.5
 _USUAL_BURST, _BURST_SPREAD = 15.0, 3.5
+# Seconds. Few buckets take longer to fill.
+_LONG_REFILL = 60.0
 # A bucket is tried at so many rates, and a window on the clock at so many phases.
 _BUCKET_METERS = 20
 _PHASES = 12
@@ -141,6 +143,8 @@ def _plain_rates(sample: Sample) -> Iterator[Candidate]:
     accepted = sample.accepted
     before = [bisect_left(accepted, at) for at in sample.failed]
     first = max(1, bisect_left(accepted, sample.since))
+    if len(set(before)) > 2:  # The first burst says nothing of a rate that has to last.
+        first = max(first, before[0])
     steps = list(map(sub, accepted[1:], accepted))
     for memory in _MEMORIES:
         counts = [0.0]
@@ -278,6 +282,7 @@ def _buckets(sample: Sample) -> Iterator[Candidate]:
             sizes = math.log(above / size) * _density(size, _USUAL_BURST, _BURST_SPREAD)
             prior = _KINDS[Kind.BUCKET] * _share_of_rates(slower, faster) / 2 * sizes
             prior *= 0.5 ** sum(map(above.__le__, levels[first:]))
+            prior /= 1 + (size / rate / _LONG_REFILL) ** 2
             limiter = Limiter(Kind.BUCKET, size, size / rate, accepted[-1] + level / rate)
             yield Candidate(limiter, prior, explains)
 

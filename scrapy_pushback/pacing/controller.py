@@ -178,13 +178,14 @@ class Controller:
         self._log(attempt, None, now)
         if attempt.is_cached:  # A cached copy says nothing of the server behind the cache.
             self.attribution.pages += not attempt.is_control
+            self.wants_control |= attempt.is_control
         else:
             self.attribution.served(attempt)
             if is_fresh and self.episode and attempt.is_control:
                 self._control_passed(self.episode, reaction)
             elif is_fresh and self.episode:
                 self._recovered(self.episode, attempt, now)
-        if self.backoff_gap and is_fresh and not self.episode:
+        if self.backoff_gap and is_fresh and (attempt.is_cached or not self.episode):
             healthy = self._healthy_gap
             excess = (self.backoff_gap - healthy) / 2
             self.backoff_gap = healthy + excess if excess > healthy / 8 else 0.0
@@ -235,7 +236,7 @@ class Controller:
         if not (self.attribution.raises_alarm(answer) or is_suspect):
             return None
         fit = self._fit(answer, now)
-        if is_suspect or (fit.blame > 0.5 and not self.attribution.needs_a_control(answer)):
+        if is_suspect or (fit.blame > 0.5 and not self.attribution.needs_a_control(fit)):
             return fit
         self.wants_control |= fit.blame > 0.5 and self.limits.backoff
         return None
@@ -269,7 +270,7 @@ class Controller:
             self.backoff_gap = min(raised, self.limits.max_delay)
             is_retry = attempt.failed_at is not None
             self.wants_control = is_retry and not self.attribution.is_limiters(fit.answer)
-        episode.plan_pause(fit, self.backoff_gap, self.limits, now)
+        self._plan_pause(episode, fit, now)
         return self._pause(episode, fit.answer, now, reaction)
 
     def _failed_in_episode(
@@ -302,14 +303,18 @@ class Controller:
             self._log(attempt, answer, now)
             episode.double_pause(self.limits.max_delay)
         elif is_other and episode.other_failures < SEVERAL:
-            self.learned.discard(attempt)  # It may be a stray error of a host that is open again.
+            self._log(attempt, answer, now)  # It may be a stray error of a host that is open again.
             self.wants_control = False
             episode.pause = max(self.backoff_gap, TUNING.shortest_pause * episode.other_failures)
         else:
             episode.answer = episode.answer if is_other else answer
             self._log(attempt, episode.answer, now)
-            episode.plan_pause(self._fit(episode.answer, now), self.backoff_gap, self.limits, now)
+            self._plan_pause(episode, self._fit(episode.answer, now), now)
         return self._pause(episode, answer, now, reaction)
+
+    def _plan_pause(self, episode: Episode, fit: Fit, now: float) -> None:
+        reopenings = fit.reopenings(episode.began, self.learned.ban if episode.is_known else 0.0)
+        episode.plan_pause(fit, reopenings, self.backoff_gap, self.limits, now)
 
     def _fault_in(self, episode: Episode) -> AtFault:
         """A host that has never served a page may have none that it would serve."""
@@ -342,8 +347,7 @@ class Controller:
         if episode.answer.quota_is_spent or not self.limits.backoff:
             self.learned.log.excuse(episode.began)
             return
-        fit, closed_for = self._fit(episode.answer, now), attempt.sent - episode.began
-        if self.learned.adopt(fit, closed_for, now, was_tested=episode.was_a_test):
+        if self.learned.adopt(self._fit(episode.answer, now), episode, attempt.sent, now):
             self.attribution.found_limit(episode.answer)
             self.backoff_gap = 0.0  # The pause has served it, and what was learned takes over.
         elif self.attribution.limiter == episode.signature:

@@ -16,7 +16,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scrapy_pushback.pacing.fit import Fit
+from scrapy_pushback.pacing.fit import Fit, Reopenings
 from scrapy_pushback.pacing.records import Attempt, Limits
 from scrapy_pushback.pacing.tuning import TUNING
 from scrapy_pushback.protocol.verdict import Answer
@@ -25,7 +25,7 @@ CONTROLS_THAT_CLEAR_THE_HOST = 3
 # Failures that are too many to be a coincidence.
 SEVERAL = 3
 # A try that is refused is worth this many seconds, and this share of the time waited so far.
-_PRICE_OF_A_TRY, _SHARE_OF_THE_WAIT = 1.0, 0.3
+_PRICE_OF_A_TRY, _SHARE_OF_THE_WAIT = 1.0, 0.2
 
 
 @dataclass(slots=True)
@@ -66,13 +66,15 @@ class Episode:
     def double_pause(self, longest: float) -> None:
         self.pause = min(max(2 * self.pause, TUNING.shortest_pause), longest)
 
-    def plan_pause(self, fit: Fit, gap: float, limits: Limits, now: float) -> None:
+    def plan_pause(
+        self, fit: Fit, reopenings: Reopenings, gap: float, limits: Limits, now: float
+    ) -> None:
         """Pause until the host is likely to accept again, and for at least `gap` seconds."""
         elapsed = now - self.began
         is_slight = fit.sample.accepted and not self.failed_tries
         least = gap if is_slight else max(gap, TUNING.shortest_pause)
         price = _PRICE_OF_A_TRY + elapsed * _SHARE_OF_THE_WAIT
-        pause = _best_moment(fit.reopenings(self.began), now + least, price) - now
+        pause = _best_moment(reopenings, now + least, price) - now
         # When the host reopens is a guess too, so waiting for it may cost only so much.
         if fit.lasting > 0.5 and self.answer.may_be_outage:
             # Asking again can't prolong an outage, as it can a ban.
@@ -88,10 +90,11 @@ class Episode:
         by control requests.
         """
         is_unsettled = self.failed_tries < 2 and not (self.control_failed or self.controls_passed)
-        return is_unsettled and not (answer.names_the_rate or answer.retry_after)
+        is_plain = answer.names_the_rate or answer.retry_after
+        return is_unsettled and answer.cause == self.signature and not is_plain
 
 
-def _best_moment(reopenings: list[tuple[float, float]], earliest: float, price: float) -> float:
+def _best_moment(reopenings: Reopenings, earliest: float, price: float) -> float:
     """Return when to try a closed host: when the chance to get in is highest for the cost.
 
     Too early costs a refusal, which is worth `price` seconds. Too late costs the time for which

@@ -30,20 +30,28 @@ _MOST_FAILURES = 24
 _PRIOR_REQUESTS = 40
 # The share of sites that fail at any share of requests whatever, even at most of them.
 _ANY_SHARE = 0.002
+# The share of limiters that drift or have other users, and so refuse about one in so many of the
+# requests that they should accept. Without this, each such refusal would call for a new limiter.
+_WAVERING, _ONE_IN = 0.3, 10
 # The share of failures that begin a ban or an outage, and the seconds that one may last.
 _LASTING = 0.15
 _BRIEF, _AGES = 1.0, 86400.0
 # The share of bans that each request starts again, and the most seconds of such a ban.
 _RENEWING, _LONGEST_RENEWING = 0.2, 30
+# Factor on the weight of a ban that is as long as the host's last one.
+_BANS_ALIKE = 30
 # A host that is down fails with a server error, or does not answer. It rarely blocks.
 _ODD_OUTAGE = 0.1
 # Factor on the weight of a limiter that reopens just when the server has said that it would.
-_KEEPS_ITS_WORD = 10.0
+_KEEPS_ITS_WORD = 5.0
 # The share of limited sites that run a second limiter.
-_SECOND = 0.1
+_SECOND = 0.05
 _GATEWAY_ERRORS = frozenset({502, 504, 520, 521, 522, 523, 524})
 _NEGLIGIBLE = 1e-3
 _NO_LIMITER = Candidate(Limiter(Kind.NONE), 1.0, 0)
+
+Reopenings = list[tuple[float, float]]
+"""The times at which a host may accept again, in order, and the chance of each."""
 
 
 class Habit(NamedTuple):
@@ -72,7 +80,7 @@ def usual_chance(answer: Answer) -> float:
     return min(habit_of(answer).strays / 20, 0.02)
 
 
-class _Run(NamedTuple):
+class _Streak(NamedTuple):
     """Failures with nothing accepted in between."""
 
     first: int
@@ -140,20 +148,22 @@ class Fit:
         """The chance that the latest failure belongs to a ban or an outage."""
         return min(sum(each.lasting for each in weighed) for weighed in self.lists)
 
-    def reopenings(self, began: float) -> list[tuple[float, float]]:
-        """Return the times at which the host may accept again, in order, and the chance of each."""
+    def reopenings(self, began: float, last_ban: float) -> Reopenings:
+        """`last_ban` is the most seconds for which the host has banned us before, if it has."""
         weighed = max(self.lists, key=self._blame)
         chances = [(self._due(each.candidate), each.weight - each.lasting) for each in weighed]
         lasting, elapsed = sum(each.lasting for each in weighed), self._now - began
         ends = {length: share for length, share in LENGTHS.items() if length > elapsed}
         ends = ends or {1.5 * elapsed: 1.0}
+        for length in ends:
+            ends[length] *= _BANS_ALIKE if last_ban / 2 < length <= last_ban + _BRIEF else 1
         total = sum(ends.values())
         # A window opens a little before a ban of its length ends. Only a try then tells them apart.
         likeliest_last = sorted(weighed, key=lambda each: each.weight - each.lasting)
         windows = {w.limiter.seconds: self._due(w.candidate) for w in likeliest_last}
         for length, share in ends.items():
-            is_ahead = windows.get(length, 0.0) > self._now
-            end = windows[length] if is_ahead else began + length + 0.05
+            end = began + length + 0.05
+            end = windows[length] if self._now < windows.get(length, 0.0) < end else end
             chances.append((end, lasting * share / total))
             if length <= _LONGEST_RENEWING and not self.answer.may_be_outage:
                 chances.append((self._now + length + 0.05, _RENEWING * lasting * share / total))
@@ -180,7 +190,8 @@ class Fit:
         for candidate in self._candidates:
             if candidate.explains & ~settled or not candidate.explains:
                 strays = self._all & ~(settled | candidate.explains)
-                whole, lasting = likelihood(strays, self._accepted - candidate.overloads)
+                accepted = self._accepted - candidate.overloads
+                whole, lasting = likelihood(strays, accepted, bool(candidate.explains or settled))
                 prior = candidate.prior * (odds if candidate.explains else 1)
                 weighed.append((candidate, prior * whole, prior * lasting))
         total = sum(weight for _, weight, _ in weighed)
@@ -190,9 +201,9 @@ class Fit:
             if weight > _NEGLIGIBLE * total
         ]
 
-    def _likelihood(self, strays: int, accepted: int) -> tuple[float, float]:
+    def _likelihood(self, strays: int, accepted: int, is_limited: bool) -> tuple[float, float]:
         """Return how likely these failures are, and the part by which the latest is lasting."""
-        by_chance = self._by_chance(strays.bit_count(), accepted)
+        by_chance = self._by_chance(strays.bit_count(), accepted, is_limited)
         lasting, lone = 1.0, strays
         for first, rest, likelihood in self._runs:
             if rest & strays:
@@ -202,12 +213,13 @@ class Fit:
                     lasting *= _ODD_OUTAGE
         if lone == strays:
             return by_chance, 0.0
-        lasting *= self._by_chance(lone.bit_count(), accepted)
+        lasting *= self._by_chance(lone.bit_count(), accepted, is_limited)
         return by_chance + lasting, lasting if self._latest & strays & ~lone else 0.0
 
-    def _by_chance(self, failures: int, accepted: int) -> float:
+    def _by_chance(self, failures: int, accepted: int, is_limited: bool) -> float:
         """The beta-binomial distribution: some share of requests fails, and we don't know which."""
         usual = _beta_binomial(self._habit.strays, _PRIOR_REQUESTS, failures, accepted)
+        usual += is_limited * _WAVERING * _beta_binomial(1, _ONE_IN, failures, accepted)
         return usual + _ANY_SHARE * _beta_binomial(1, 1, failures, accepted)
 
 
@@ -235,7 +247,7 @@ def _sample(log: Log, signature: str) -> Sample:
     )
 
 
-def _runs(sample: Sample) -> Iterator[_Run]:
+def _runs(sample: Sample) -> Iterator[_Streak]:
     accepted, failed = sample.accepted, sample.failed
     runs: defaultdict[int, list[int]] = defaultdict(list)
     for index, at in enumerate(failed):
@@ -246,7 +258,7 @@ def _runs(sample: Sample) -> Iterator[_Run]:
             longest = accepted[after] - failed[first] if after < len(accepted) else _AGES
             chosen = sum(share for length, share in LENGTHS.items() if shortest < length <= longest)
             any_length = math.log(max(longest / shortest, 1.01)) / math.log(_AGES / _BRIEF)
-            yield _Run(1 << first, sum(1 << index for index in rest), (chosen + any_length) / 2)
+            yield _Streak(1 << first, sum(1 << index for index in rest), (chosen + any_length) / 2)
 
 
 def _likeliest(weighed: list[Weighed]) -> int:

@@ -27,10 +27,12 @@ from scrapy_pushback.pacing.tuning import TUNING
 # proved to be too low is likely to pass, since the site has changed.
 _ODDS_ABOVE_THE_TOP, _ODDS_AFTER_A_CHANGE, _ODDS_ABOVE_A_MARGIN = 5.0, 1.0, 2.0
 _ODDS_AFTER_A_FALL = 1.2  # A limit that has fallen often comes back.
+_ODDS_GROWTH = 1.5  # For each test that has confirmed the limit.
 _FIRST_STEP_TO_NO_LIMIT, _LARGEST_STEP = 1.3, 2.5
 # Factor on the count of surprises at each refusal.
 _FADING = 0.7
 _SURE = 0.9
+_STEADY = frozenset({Kind.BUCKET, Kind.CONNECTIONS})
 # Seconds. It is longer than any gap, and unlike infinity it can be stored as JSON.
 _NO_GAP = 1e9
 
@@ -50,6 +52,8 @@ class Guess:
     """For how many seconds the site has given us reason to believe in a limit."""
     penalty: float = 0.0
     """Seconds for which a refusal keeps us out, by a ban or a named wait."""
+    closed_for: float = 0.0
+    """Seconds for which the host went on refusing. What no rung accounts for was a ban."""
     step: float = TUNING.smallest_step
     """Factor from the last rung to one that is made up above it."""
     is_above_the_top: bool = False
@@ -57,6 +61,8 @@ class Guess:
     retest_at: float = 0.0
     climbs: int = 0
     """Rungs above the one that the fit chose. A refusal up there is no surprise."""
+    confirmations: int = 0
+    """Tests in a row that were refused, and after which the fit said the same again."""
     surprises: float = 0.0
     """A fading count of the refusals that came although the guess allowed the request."""
     former_gap: float = _NO_GAP
@@ -87,14 +93,18 @@ class Guess:
         """Return the seconds after which not testing a rung has cost as much as the test would."""
         gap, faster_gap = self.limiter.gap, faster.limiter.gap
         odds = self.ladder[0].chance / faster.chance - 1
-        price = odds * (TUNING.refusal_price * (faster_gap or gap / 2) + self.penalty)
         wasted_share = max(1 - faster_gap / gap, 0.01)
+        # A window that is spent early keeps us waiting anyway, so a refusal then costs less.
+        idle = 0.0 if self.limiter.kind in _STEADY else self.limiter.seconds * wasted_share
+        penalty = max(0.0, self.penalty - idle)
+        price = odds * (TUNING.refusal_price * (faster_gap or gap / 2) + penalty)
         return price / wasted_share / TUNING.horizon
 
     def _make_up_a_rung(self, now: float) -> Rung:
         limiter, chance = self.ladder[0]
         faster = Limiter(Kind.NONE) if self.step > _LARGEST_STEP else limiter.scaled(self.step, now)
         odds = _ODDS_AFTER_A_CHANGE if self.is_above_the_top else _ODDS_ABOVE_THE_TOP
+        odds *= _ODDS_GROWTH**self.confirmations
         if self.former_gap < limiter.gap / _FIRST_STEP_TO_NO_LIMIT:
             odds = min(odds, _ODDS_AFTER_A_FALL)
         # A whole request more may be a far larger step than was meant, and is as much less likely.
@@ -107,13 +117,15 @@ class Guess:
         is_sure = old.confidence > _SURE and old.limiter.kind is not Kind.CONNECTIONS
         self.former_gap = min(old.former_gap, old.limiter.gap) if is_sure else old.former_gap
         self.surprises = _FADING * old.surprises + (not was_tested and old.climbs <= 0)
+        self.confirmations = (old.confirmations + was_tested) * self.limiter.is_like(old.limiter)
         # Go slower than the fit says, if the site has lately refused what such fits allowed.
         # The first surprise is only the risk that every guess takes, so it counts half.
         if self.surprises > 0.5:
             limiter, chance = self.ladder[0]
             slower = limiter.scaled(TUNING.margin ** (self.surprises - 0.5), now)
-            self.ladder.insert(0, Rung(slower, chance * (1 + _ODDS_ABOVE_A_MARGIN)))
-            self.climbs = -1
+            if slower.gap > limiter.gap:
+                self.ladder.insert(0, Rung(slower, chance * (1 + _ODDS_ABOVE_A_MARGIN)))
+                self.climbs = -1
 
     def count(self, now: float) -> None:
         for index, (limiter, _) in enumerate(self.ladder):
@@ -123,7 +135,11 @@ class Guess:
                 limiter.mark = max(limiter.mark, now + limiter.seconds - limiter.gap / 2)
 
     def due(self, log: Log, requests: int = 1) -> float:
-        due = self.limiter.due(log, self.signature, requests)
+        limiter = self.limiter
+        due = limiter.due(log, self.signature, requests)
+        if limiter.kind is Kind.BUCKET:
+            # A bucket that surprises us may have other users, so some tokens are left for them.
+            due += min(self.surprises, (limiter.size - 1) / 2) * limiter.gap
         if due <= self.retest_at:
             return due
         return min(
@@ -150,6 +166,8 @@ class Guess:
 
     def climb(self, now: float) -> None:
         del self.ladder[0]
-        self.climbs += 1
+        self.climbs, self.confirmations = self.climbs + 1, 0
+        if self.closed_for > self.limiter.seconds:
+            self.penalty = max(self.penalty, 1.5 * self.closed_for)
         if self.limiter.kind is not Kind.NONE:
             self.begin(now)

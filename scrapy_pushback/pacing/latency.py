@@ -18,7 +18,7 @@ SAMPLES = 24
 # Standard deviations above the usual latency that make a spike.
 _SPIKE = 4.0
 # Gaps that can be made up for.
-_MOST_CREDIT = 4
+_MOST_CREDIT = 16
 
 
 @dataclass(slots=True)

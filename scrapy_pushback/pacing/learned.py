@@ -7,6 +7,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
+from scrapy_pushback.pacing.episode import Episode
 from scrapy_pushback.pacing.fit import Fit, Weighed
 from scrapy_pushback.pacing.guess import Guess, Rung
 from scrapy_pushback.pacing.limiters import Kind
@@ -69,9 +70,9 @@ class LearnedLimits:
                 for rung in guess.ladder:
                     rung.limiter.refund(attempt.sent)
 
-    def adopt(self, fit: Fit, closed_for: float, now: float, *, was_tested: bool) -> bool:
+    def adopt(self, fit: Fit, episode: Episode, reopened: float, now: float) -> bool:
         """Replace the guesses about a signature by a fit's. Return whether it found a limit."""
-        signature = fit.answer.cause
+        signature, closed_for = fit.answer.cause, reopened - episode.began
         old = [guess for guess in self.guesses if guess.signature == signature]
         new = guesses_of(fit, now)
         if not (old or new):
@@ -79,9 +80,10 @@ class LearnedLimits:
         self.ban = closed_for if new and fit.lasting > 0.5 else 0.0
         if old and new:
             slowest, was = (max(each, key=lambda g: g.limiter.gap) for each in (new, old))
-            slowest.succeed(was, now, was_tested=was_tested)
+            slowest.succeed(was, now, was_tested=episode.was_a_test)
         for guess in new:
             guess.penalty = max(self.ban, fit.answer.retry_after or 0.0)
+            guess.closed_for = fit.sample.failed[-1] - episode.began
             guess.begin(now)
         others = [guess for guess in self.guesses if guess.signature != signature]
         self.guesses = tuple((others + new)[-_MOST_GUESSES:])
@@ -111,7 +113,7 @@ def guesses_of(fit: Fit, now: float) -> list[Guess]:
         ladder = _ladder(weighed)
         limiter = ladder[0].limiter
         if limiter.kind is not Kind.NONE:
-            near = [w for w in weighed if math.isclose(w.limiter.gap, limiter.gap, rel_tol=0.1)]
+            near = [w for w in weighed if w.limiter.is_like(limiter)]
             guess = Guess(fit.answer.cause, ladder, trouble=now - fit.sample.failed[0])
             guess.confidence = sum(each.weight for each in near)
             alike = sum(w.weight for w in near if w.limiter.kind.family is limiter.kind.family)

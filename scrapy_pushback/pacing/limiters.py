@@ -48,6 +48,12 @@ class Limiter:
         """The mean seconds between the requests that it accepts."""
         return self.seconds / self.size
 
+    def is_like(self, other: Limiter) -> bool:
+        """Whether it lets as much through, to within a tenth."""
+        if self.kind is other.kind is Kind.CONNECTIONS:
+            return self.size == other.size
+        return math.isclose(self.gap, other.gap, rel_tol=0.1)
+
     def due(self, log: Log, refusal: str, requests: int = 1) -> float:
         """Return when it will accept the last of the next requests, with a margin for jitter."""
         at_once = 1 if self.kind is Kind.BUCKET else min(requests, int(self.size))
@@ -89,7 +95,7 @@ class Limiter:
         if self.kind is Kind.BUCKET:
             mark = now + (self.mark - now) / factor
             return replace(self, seconds=self.seconds / factor, mark=mark)
-        size = (math.ceil if factor > 1 else math.floor)(self.size * factor)
+        size = (math.ceil if factor > 1 else round)(self.size * factor)
         return replace(self, size=max(1, size))
 
 

@@ -128,11 +128,13 @@ _LOG = _attributes(times=TIMES, outcomes=BYTES, levels=BYTES, signatures=sequenc
 _LIMITER = _as_row(_limiter, kind=choice(Kind), size=NUMBER, seconds=NUMBER, mark=TIME)
 _GUESS = _attributes(
     **dict.fromkeys(
-        ("trouble", "penalty", "step", "surprises", "former_gap", "confidence"), NUMBER
+        ("trouble", "penalty", "closed_for", "step", "surprises", "former_gap", "confidence"),
+        NUMBER,
     ),
     **dict.fromkeys(("is_above_the_top", "is_kind_known"), FLAG),
     signature=TEXT,
     climbs=COUNT,
+    confirmations=COUNT,
     ladder=sequence(_as_row(Rung, limiter=_LIMITER, chance=NUMBER)),
     retest_at=TIME,
 )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
-    mild_backoff: float = 1.2
+    mild_backoff: float = 1.1
     """Factor on the delay for one failed page. Noticeable, yet cheap on a site with many."""
     shortest_pause: float = 0.25
     """Seconds. Doubling a delay of a millisecond would give a failing host no rest."""

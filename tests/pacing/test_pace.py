@@ -127,7 +127,8 @@ def test_a_long_quota_that_is_spent_stops_the_host():
     host = Host()
     host.fetch(quota(0, 86400))
     assert host.pace.stop(host.now).cause == "max_wait"
-    assert host.pace.stop(host.now + 86000).cause == "max_wait"
+    assert host.pace.stop(host.now + 80000).cause == "max_wait"
+    assert host.pace.stop(host.now + 86000) is None  # What is left of it is worth waiting for.
     assert host.pace.stop(host.now + 86402) is None
 
 

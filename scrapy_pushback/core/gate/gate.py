@@ -1,11 +1,13 @@
 """The last wait before a download. Whatever the scheduler does, every scope's pace holds here.
 
-Each route's requests pass in the order in which they came. A waiter is checked against its
-scopes at the moment it is released, so a hold that begins meanwhile is never missed.
+Requests that wait for the same scope pass in the order in which they came, whatever their routes.
+A waiter is checked against its scopes at the moment it is released, so a hold that begins
+meanwhile is never missed.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
 from collections import deque
@@ -32,6 +34,7 @@ FLOOR = "floor"
 class _Waiter(NamedTuple):
     download: Download
     admitted: Deferred[None]
+    ticket: int
 
 
 class Gate:
@@ -48,7 +51,13 @@ class Gate:
         self._departing: dict[str, Download] = {}
         self._cleared: list[str] = []
         self._is_serving = False
-        self.waiting = ReadyQueue(self._check, self._serve, self._cleared.append)
+        self._tickets = itertools.count(1)
+        self.waiting = ReadyQueue(
+            self._check,
+            self._serve,
+            self._cleared.append,
+            ticket=lambda r: self._lines[r][0].ticket,
+        )
         self.open_downloads: set[Download] = set()
         self.permits_given = 0
         crawl.hooks.routes_changed.append(self.waiting.review_all)
@@ -100,7 +109,8 @@ class Gate:
         if is_next and self._check(route, now)[0] <= now and self._permit(download, now):
             self._parking.end_turn(download.request)
             return
-        waiter = _Waiter(download, Deferred())
+        ticket = next(self._tickets)
+        waiter = _Waiter(download, Deferred(), -ticket if download.is_control else ticket)
         self._queue(waiter)
         self._parking.end_turn(download.request)
         self._serve()
@@ -170,7 +180,7 @@ class Gate:
 
     def _must_leave_line(self, route: Route, now: float) -> bool:
         """Whether the first waiter was cancelled or sent away, must fail, or has a new route."""
-        download, admitted = self._lines[route][0]
+        download, admitted, _ = self._lines[route][0]
         if admitted.called or self._router.refresh(download) != route:
             return True
         return self._scopes.unavailable(route, now) is not None

@@ -75,7 +75,9 @@ class Controls:
         if self._is_enabled and download.answer and download.answer.verdict is Verdict.HEALTHY:
             for name in (route.scope, *download.extras):
                 known = self._pages.get(name)
-                if known is None or download.sent - known.served_at >= _KEPT_FOR:
+                if download.is_cached:
+                    self._drop_page(name, download.request.url)
+                elif known is None or download.sent - known.served_at >= _KEPT_FOR:
                     self._keep_page(name, download)
         scope = suspect_of(self._scopes, route)
         wants_control = self._scopes[scope].wants_control
@@ -84,6 +86,11 @@ class Controls:
             if wants_control and has_page and self._gate.has_waiters(route):
                 self._send_ahead(scope)
             self._stand_ins.finished(route, is_needed=not has_page)
+
+    def _drop_page(self, scope: str, url: str) -> None:
+        """A page that a CDN answers can't test the server behind it."""
+        if scope in self._pages and self._pages[scope].url == url:
+            del self._pages[scope]
 
     def _keep_page(self, scope: str, download: Download) -> None:
         """Keep a healthy request as a scope's control page, if it may be repeated."""

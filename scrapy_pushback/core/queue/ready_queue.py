@@ -50,10 +50,12 @@ class ReadyQueue:
         cleared: Callable[[str], None] | None = None,
         *,
         alarm: Callable[[], None] | None = None,
+        ticket: Callable[[Route], int] | None = None,
     ) -> None:
         """`wake` is called when `next_route` may have one to return, or `alarm` if a timer says so.
 
-        `cleared` is given each scope that has stopped blocking anything here.
+        `cleared` is given each scope that has stopped blocking anything here. With `ticket`,
+        routes go in the order of the numbers that it gives them, and do not take turns.
         """
         self._cleared = cleared
         self._check = check
@@ -61,6 +63,7 @@ class ReadyQueue:
         self._on_alarm = alarm or wake
         self._heap: list[tuple[float, int, _WaitList]] = []
         self._order = itertools.count()
+        self._ticket = ticket or (lambda _: next(self._order))
         self._lists: dict[str, dict[Hashable, _WaitList]] = {}
         self._found: _WaitList | None = None
         self._found_at = -math.inf
@@ -86,7 +89,7 @@ class ReadyQueue:
         if route.not_before:
             self.held_back += requests
         if not waiting:
-            self._append(next(self._order), route, (route.scope, None), clock.now())
+            self._append(self._ticket(route), route, (route.scope, None), clock.now())
 
     def next_route(self, *, may_reuse: bool = False) -> Route | None:
         """Return a route that is due, or see to it that `wake` is called for the next one.
@@ -111,7 +114,7 @@ class ReadyQueue:
             self.held_back -= 1
         if left := self.counts[route] - 1:
             self.counts[route] = left
-            self._append(next(self._order), route, (route.scope, None), now)
+            self._append(self._ticket(route), route, (route.scope, None), now)
         else:
             del self.counts[route]
         return bool(left)

@@ -117,26 +117,26 @@ class Outcomes:
         page = _page(self._scopes, download, answer)
         if proxy is DIRECT and binding.generation != session.generation:
             return
-        finding = site.attribution.blocked(proxy, page, binding.sent, now)
+        blame = site.attribution.blocked(proxy, page, binding.sent, now)
         state = ProxyState(download.request)
         state.blocked_on = [*page.blocked_on, proxy.number]
-        state.blocked_at, state.is_forbidden = now, finding.page_is_forbidden
-        download.is_bad_page = finding.fault is AtFault.PAGE
-        binding.drops_cookies = session.is_ours and finding.fault is not AtFault.PAGE
-        if finding.cooldown:
-            self._announce_blocked(download, binding, proxy, finding.cooldown)
-        if finding.retires_session:
-            self._retire_sessions(download, binding, response, everyones=bool(finding.cooldown))
+        state.blocked_at, state.is_forbidden = now, blame.page_is_forbidden
+        download.is_bad_page = blame.fault is AtFault.PAGE
+        binding.drops_cookies = session.is_ours and blame.fault is not AtFault.PAGE
+        if blame.cooldown:
+            self._announce_blocked(download, binding, proxy, blame.cooldown)
+        if blame.retires_session:
+            self._retire_sessions(download, binding, response, everyones=bool(blame.cooldown))
         if site.robots_refused_on is proxy:
             site.discard_robots()
         download.spares_host = (
             proxy is not DIRECT
             and len(self._pool.proxies) > 1
-            and finding.fault is not AtFault.HOST
+            and blame.fault is not AtFault.HOST
             and not page.is_in_a_bad_run
             and not answer.is_about_load
         )
-        if download.spares_host and finding.retires_session:
+        if download.spares_host and blame.retires_session:
             self._pause_between_proxies(download, binding, answer)
 
     def _retire_sessions(

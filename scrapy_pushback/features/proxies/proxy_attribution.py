@@ -37,7 +37,7 @@ class Page(NamedTuple):
     is_control: bool = False
 
 
-class Finding(NamedTuple):
+class Blame(NamedTuple):
     fault: AtFault
     retires_session: bool = False
     cooldown: float | None = None
@@ -58,23 +58,23 @@ class BlockAttribution:
     _cooled_down_for: dict[int, tuple[str | None, AtFault]] = field(default_factory=dict)
     """The one page that each proxy last cooled down for, and the cause that was found."""
 
-    def blocked(self, proxy: Proxy, page: Page, sent: float, now: float) -> Finding:
+    def blocked(self, proxy: Proxy, page: Page, sent: float, now: float) -> Blame:
         here = self.site.of(proxy)
         if page.is_forbidden or (here.proven and is_repeat(page.blocked_at, here.served_at)):
             self._clear_proxies(page)
-            return Finding(AtFault.PAGE, page_is_forbidden=True)
+            return Blame(AtFault.PAGE, page_is_forbidden=True)
         if page.is_in_a_bad_run:
             self._clear_run()
-            return Finding(AtFault.PAGE)
+            return Blame(AtFault.PAGE)
         if sent <= here.cooldown_began:  # It was in flight when the cooldown began.
             cause = self._cooled_down_for.get(proxy.number, (None, AtFault.PROXY))[1]
             self._cooled_down_for[proxy.number] = (None, cause)
-            return Finding(cause)
+            return Blame(cause)
 
         in_a_run = here.blocked_page not in {None, page.url}
         here.blocked_page = page.url
         if self.has_forbidden_pages and here.proven and not (in_a_run or page.blocked_on):
-            return Finding(AtFault.PAGE)  # That is the likeliest cause, and its retry will tell.
+            return Blame(AtFault.PAGE)  # That is the likeliest cause, and its retry will tell.
         self.in_a_row += 1
         self.run_began = min(self.run_began, now)
         cause = AtFault.HOST if self.is_with_the_pace else AtFault.PROXY
@@ -83,15 +83,15 @@ class BlockAttribution:
                 cause = AtFault.HOST
             self.lost_a_working_proxy_at = now
         if cause is AtFault.HOST and self.is_with_the_pace and not page.is_control:
-            return Finding(cause)  # Until a control request fails too, it may be the pages.
+            return Blame(cause)  # Until a control request fails too, it may be the pages.
         self.is_with_the_pace = cause is AtFault.HOST and not page.is_control
         # One page never takes two proxies out of use, nor the last one.
         if proxy.number in self.pool.proxies and (
             in_a_run or (not page.blocked_on and self.pool.has_free(self.site, now, proxy))
         ):
             self._cooled_down_for[proxy.number] = (page.url, cause)
-            return Finding(cause, True, self.pool.cool_down_blocked(self.site, proxy, now))
-        return Finding(cause, retires_session=True)
+            return Blame(cause, True, self.pool.cool_down_blocked(self.site, proxy, now))
+        return Blame(cause, retires_session=True)
 
     def served(self, proxy: Proxy, page: Page, sent: float, now: float) -> dict[Proxy, float]:
         """Take in a good page. Return the cooldowns of the proxies that it shows to be blocked."""

@@ -1,0 +1,183 @@
+"""What it costs when the site is not what it first seemed to be."""
+
+import logging
+import random
+
+import pytest
+from scrapy import Request
+from scrapy.pipelines.files import FilesPipeline
+
+from tests.support.crawling import Recorder, crawl
+from tests.support.models import CAPTCHA, Bucket, Flaky, Outage, SlidingWindow, behind
+from tests.support.score import BUDGET, World, pages, score
+from tests.support.site import RESET, Reply, redirect
+from tests.support.virtual import Web
+from tests.support.virtual_network import REFUSED
+
+HOST = "shop.example.com"
+FREE = 4 / 0.3
+"""Pages a second with four in flight, where each takes 0.3 s."""
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def number_of(hit):
+    return int(hit.path.rsplit("/", 1)[1])
+
+
+@pytest.mark.parametrize("reply", [403, REFUSED])
+async def test_a_host_that_never_serves_a_page_is_given_up_in_a_minute(web, caplog, reply):
+    caplog.set_level(logging.INFO)
+    site = web.serve(reply, host=HOST)
+    settings = BUDGET | {"ROBOTSTXT_OBEY": False, "LOGSTATS_INTERVAL": 20}
+    spider = await crawl(site.urls(200), **settings)
+    assert len(spider.errors) == 200
+    assert 55 < spider.seconds < 75
+    assert "given up in" in caplog.text
+
+
+async def test_a_host_that_never_serves_a_page_is_waited_for_if_it_names_a_wait(web):
+    closed = Outage(0, 300, Reply(503, headers={"Retry-After": 100}))
+    site = web.serve(behind(closed), host=HOST, robots="")
+    assert len((await crawl(site.urls(20), **BUDGET)).responses) == 20
+
+
+@pytest.mark.parametrize(("share", "seconds"), [(0.3, 430), slow(0.6, 750)])
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2), slow(3)])
+def test_refusals_at_any_rate_are_no_limit(share, seconds, seed):
+    with Web(seed) as web:
+        world = World(pages(300), 300 / FREE, faults=[Flaky(share, 429)], latency=0.3)
+        result = web.run(score(web, world))
+    assert not result.lost
+    assert result.seconds < seconds
+
+
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
+def test_gateway_errors_do_not_lower_a_limit(seed):
+    # The limiter counts the requests that fail behind it too.
+    world = World(pages(200), 200 / 0.75 / 0.33, [Bucket(0.33, 3)], [Flaky(0.25, 504)])
+    with Web(seed) as web:
+        result = web.run(score(web, world))
+    assert not result.lost
+    assert result.speed > 0.8
+
+
+async def test_a_quick_bucket_that_refuses_with_400_is_found(web):
+    result = await score(web, World(pages(400), 40, [Bucket(10, 10, 400)], latency=0.05))
+    assert not result.lost
+    assert result.speed > 0.8
+
+
+@pytest.mark.parametrize("reply", [429, 403, slow(503)])
+async def test_one_bad_night_does_not_slow_the_next(web, tmp_path, reply):
+    site = web.serve(behind(Outage(10, 610, reply), latency=0.3), host=HOST)
+    for _ in range(2):
+        spider = await crawl(site.urls(400), PUSHBACK_STATE=str(tmp_path / "state"), **BUDGET)
+        assert len(spider.responses) == 400
+        web.clock.skip(86_400)
+    assert spider.seconds < 1.2 * 400 / FREE
+
+
+@pytest.mark.parametrize("refusal", [403, slow(503), slow(RESET), slow(CAPTCHA)])
+async def test_a_cdns_copies_say_nothing_of_the_limit_behind_it(web, refusal):
+    origin = behind(SlidingWindow(20, 10, refusal=refusal), latency=0.2)
+    is_cached = {number: random.random() < 0.5 for number in range(400)}
+
+    class Wary(Recorder):
+        def is_blocked(self, response):
+            return response.text == CAPTCHA.body
+
+    site = web.serve(
+        lambda hit: Reply(headers={"Age": 99}) if is_cached[number_of(hit)] else origin(hit),
+        host=HOST,
+    )
+    spider = await crawl(site.urls(400), Wary, **BUDGET)
+    assert len(spider.responses) == 400
+    assert spider.seconds < 200 / 2 / 0.6
+
+
+@pytest.mark.parametrize("as_files", [False, True])
+async def test_signed_links_are_followed_before_they_expire(web, tmp_path, as_files):
+    def download(hit):
+        signed = float(hit.path.partition("?at=")[2])
+        return Reply(delay=4) if hit.time < signed + 120 else 403
+
+    class Files(Recorder):
+        async def start(self):
+            for url in self.targets:
+                yield {"file_urls": [url]}
+
+    files = web.serve(download, host="files.example.net", robots="")
+    site = web.serve(
+        lambda hit: redirect(files.url(f"{hit.path}?at={hit.time}")), host=HOST, robots=""
+    )
+    media = {
+        "ITEM_PIPELINES": {FilesPipeline: 1},
+        "FILES_STORE": str(tmp_path),
+        "MEDIA_ALLOW_REDIRECTS": True,
+    }
+    spider = await crawl(
+        site.urls(260), Files if as_files else Recorder, **BUDGET, **(media if as_files else {})
+    )
+    assert len(spider.responses) + sum(len(item["files"]) for item in spider.items) == 260
+
+
+@pytest.mark.parametrize("meta", [{}, {"pushback_account": "key"}])
+async def test_forbidden_pages_are_no_ban_of_an_account(web, meta):
+    site = web.serve(
+        lambda hit: 403 if 20 <= number_of(hit) < 50 else Reply(delay=0.3), host=HOST, robots=""
+    )
+    spider = await crawl([Request(url, meta=meta) for url in site.urls(100)], **BUDGET)
+    assert len(spider.responses) == 70
+    assert spider.seconds < 20
+
+
+async def test_a_control_request_spends_no_scarce_limit(web):
+    def respond(hit):
+        return 403 if hit.path != "/export/0" and number_of(hit) < 30 else Reply(delay=0.1)
+
+    site = web.serve(respond, host=HOST, robots="")
+    first = Request(site.url("/export/0"), priority=1)
+    limits = {f"{HOST}/export": "1/hour"}
+    spider = await crawl([first, *site.urls(100)], PUSHBACK_LIMITS=limits, **BUDGET)
+    assert (len(spider.responses), site.paths.count("/export/0")) == (71, 1)
+    assert spider.seconds < 60
+
+
+def draw_trouble(chance):
+    """Return a rule, and the seconds for which the site follows it."""
+    refusal = chance.choice(
+        [429, 429, 403, 503, RESET, 500, Reply(429, headers={"Retry-After": 3})]
+    )
+    rule = chance.choice(
+        [
+            lambda hit: refusal,
+            Flaky(chance.uniform(0.1, 0.7), refusal),
+            Bucket(chance.uniform(0.1, 3), chance.choice([0, 5]), refusal),
+            SlidingWindow(chance.randint(2, 20), chance.choice([10, 60]), refusal=refusal),
+        ]
+    )
+    return rule, chance.choice([5, 20, 60, 240])
+
+
+@pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 40))])
+def test_after_any_trouble_the_pace_comes_back(seed):
+    rule, seconds = draw_trouble(random.Random(seed))
+    latency, begins, ends = 2.0, 20, 20 + seconds
+    bound, watched = ends + 8 * seconds + 90, 30
+
+    class Endless(Recorder):
+        def parse(self, response):
+            if site.hits[-1].elapsed < bound + watched:
+                yield Request(f"{response.url.partition('?')[0]}?{len(site.hits)}")
+
+    def during_trouble(hit):
+        return rule(hit) if begins <= hit.elapsed < ends else None
+
+    with Web(seed) as web:
+        site = web.serve(behind(during_trouble, latency=latency), host=HOST, robots="")
+        web.run(crawl(site.urls(16), Endless, **BUDGET))
+    served = sum(bound <= hit.elapsed < bound + watched for hit in site.pages)
+    assert served >= 0.9 * watched * 4 / latency
