@@ -9,8 +9,7 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Awaitable, Callable
-from functools import partial
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Protocol
 
 from scrapy import Request

@@ -19,6 +19,7 @@ from scrapy_pushback.core.ledger.tally import Tally
 from scrapy_pushback.core.public.status import PaceStatus
 from scrapy_pushback.core.public.steering import Steering
 from scrapy_pushback.core.queue.dispatch import Dispatch
+from scrapy_pushback.core.queue.redirect_backlog import RedirectBacklog
 from scrapy_pushback.core.retries.cache import HttpCache
 from scrapy_pushback.core.retries.outages import Outages
 from scrapy_pushback.core.retries.retrier import Retrier
@@ -39,6 +40,7 @@ class Core(Crawl):
         self.hooks.forgotten.append(self.tally.forget)
         self.gate = Gate(self)
         self.dispatch = Dispatch(self, self.gate)
+        RedirectBacklog(self, self.dispatch)
         self.tracker = Tracker(self, self.gate, self.tally)
         self.retrier = Retrier(self, self.tracker)
         self.cache = HttpCache(self, self.retrier.policy)

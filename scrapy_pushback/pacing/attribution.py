@@ -25,8 +25,11 @@ from scrapy_pushback.protocol.verdict import Answer, Verdict
 _MOST_SIGNATURES = 8
 # Failures that are put down to pages between two control requests. A ban can begin among them.
 _FIRST_CHECK, _LONGEST_UNCHECKED_RUN = 3, 64
-# Control requests after which an ordinary error is no longer expected to be a refusal.
-_FIRST_CHECKS = 3
+# Alarms after which an ordinary error is no longer expected to be a refusal. One that no limiter
+# explains counts for several.
+_FIRST_CHECKS, _FALSE_ALARM = 12, 4
+# A block that passes comes from load, so it is far likelier than most failures to come again.
+_BLOCKS_IN_A_ROW = 0.2
 _OFTEN, _SURE = 0.05, 0.9
 
 
@@ -94,13 +97,19 @@ class Attribution:
         if evidence.score < TUNING.alarm:
             return False
         evidence.score = TUNING.alarm / 2
-        evidence.alarms += 1
         return True
+
+    def count_alarm(self, fit: Fit) -> None:
+        """A tight limiter lets several control requests through before it refuses one."""
+        self.evidence(fit.answer).alarms += 1 if fit.refusal > 0.5 else _FALSE_ALARM
 
     def may_pass(self, attempt: Attempt, answer: Answer) -> bool:
         """Whether chance could have failed a good page like this, as often as it has failed."""
         is_as_before = attempt.failed_with in {"", answer.cause}
         share = max(self._passing_share(answer), 0.0 if is_as_before else 1 / (self.pages + 1))
+        evidence = self.evidence(answer)
+        if answer.verdict is Verdict.BLOCKED and evidence.passed and not evidence.is_lasting:
+            share = max(share, _BLOCKS_IN_A_ROW)
         failures = self.repeats(attempt, answer) + 1
         return bool(self.pages) and share**failures > TUNING.acceptable_loss
 
@@ -111,14 +120,19 @@ class Attribution:
 
     def repeats(self, attempt: Attempt, answer: Answer) -> int:
         is_again = attempt.repeats > 0 or is_repeat(attempt.failed_at, self.served_at)
-        return attempt.repeats + (is_again and attempt.failed_with == answer.cause)
+        return attempt.repeats + (is_again and self._is_as_before(attempt, answer))
+
+    def _is_as_before(self, attempt: Attempt, answer: Answer) -> bool:
+        """A failure that was put down to the host counts after all, once bad pages fail alike."""
+        if attempt.failed_with or self.is_limiters(answer):
+            return attempt.failed_with == answer.cause
+        return self.evidence(answer).is_lasting
 
     def is_the_page(self, attempt: Attempt, answer: Answer) -> bool:
         """A failure that often passes may well hit one page twice, so it takes one more repeat."""
-        is_as_before = attempt.failed_with == answer.cause
-        return is_as_before and self.repeats(attempt, answer) > (
-            self._passing_share(answer) > _OFTEN
-        )
+        is_as_before = self._is_as_before(attempt, answer)
+        is_usual = self._passing_share(answer) > _OFTEN
+        return is_as_before and self.repeats(attempt, answer) > is_usual
 
     def is_limiters(self, answer: Answer) -> bool:
         return answer.cause == self.limiter or answer.names_the_rate
@@ -140,7 +154,7 @@ class Attribution:
 
         Bad pages can pass for a ban, but hardly ever fall just where a limiter would refuse.
         """
-        answer, is_a_limiter = fit.answer, fit.blame - fit.lasting > _SURE
+        answer, is_a_limiter = fit.answer, fit.refusal > _SURE
         may_be_pages = self.evidence(answer).is_lasting and not is_a_limiter
         is_common = self.is_ordinary_error(answer) or may_be_pages
         return is_common and not self.is_limiters(answer)

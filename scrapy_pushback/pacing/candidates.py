@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import accumulate, pairwise
 from operator import sub
 from typing import NamedTuple
@@ -40,7 +41,7 @@ _KINDS = {
     Kind.CONNECTIONS: 0.1,
 }
 _NO_BURST = 0.1
-_PLAIN = 0.03
+_PLAIN = 0.01
 _SHARED, _SHARED_LENGTHS = 0.05, (10, 30, 60)
 # A limiter that is not exact is tried at so many sizes, each that much below the last.
 _INEXACT_SIZES, _INEXACT_STEP = 12, 1.07
@@ -54,6 +55,7 @@ _USUAL_BURST, _BURST_SPREAD = 15.0, 3.5
 _LONG_REFILL = 60.0
 # A bucket is tried at so many rates, and a window on the clock at so many phases.
 _BUCKET_METERS = 20
+_FINER_METERS = 11  # These lie around the rate that comes closest.
 _PHASES = 12
 # The phases are taken from so many moments.
 _MOMENTS = 60
@@ -266,8 +268,12 @@ def _buckets(sample: Sample) -> Iterator[Candidate]:
     before = [bisect_left(accepted, at) for at in sample.failed]
     first = bisect_left(accepted, sample.since)
     steps = [0.0, *map(sub, accepted[1:], accepted)]
-    rates = _bucket_rates(accepted, sample.failed, before)
-    for slower, rate, faster in zip(rates, rates[1:], rates[2:], strict=False):
+    # Only the first failure of a run has to be the bucket's. The others may be a ban's.
+    openers = [before.index(count) for count in set(before)]
+
+    @cache
+    def meter(rate: float) -> tuple[list[float], list[float], float]:
+        """Return the level at each accepted request and at each failure, and the highest."""
         level, levels = 0.0, []
         for step in steps:
             level -= step * rate
@@ -277,13 +283,25 @@ def _buckets(sample: Sample) -> Iterator[Candidate]:
             count and levels[count - 1] - (at - accepted[count - 1]) * rate + 1
             for at, count in zip(sample.failed, before, strict=True)
         ]
-        highest = max(1.5, max(levels[first:], default=1) - TUNING.jitter * rate)
+        return levels, refused, max(1.5, max(levels[first:], default=1) - TUNING.jitter * rate)
+
+    def shortfall(rate: float) -> float:
+        _, refused, highest = meter(rate)
+        return sum(max(0.0, 1 - refused[index] / highest) for index in openers)
+
+    rates = _bucket_rates(accepted, sample.failed, before)
+    best = min(range(len(rates) - 2, 0, -1), key=lambda index: shortfall(rates[index]))
+    low, high = rates[best - 1], rates[best + 1]
+    finer = (low * (high / low) ** (part / _FINER_METERS) for part in range(1, _FINER_METERS))
+    rates = sorted({*rates, *finer})
+    for slower, rate, faster in zip(rates, rates[1:], rates[2:], strict=False):
+        levels, refused, highest = meter(rate)
         for size, above, explains in _sizes(highest, refused):
             sizes = math.log(above / size) * _density(size, _USUAL_BURST, _BURST_SPREAD)
             prior = _KINDS[Kind.BUCKET] * _share_of_rates(slower, faster) / 2 * sizes
             prior *= 0.5 ** sum(map(above.__le__, levels[first:]))
             prior /= 1 + (size / rate / _LONG_REFILL) ** 2
-            limiter = Limiter(Kind.BUCKET, size, size / rate, accepted[-1] + level / rate)
+            limiter = Limiter(Kind.BUCKET, size, size / rate, accepted[-1] + levels[-1] / rate)
             yield Candidate(limiter, prior, explains)
 
 

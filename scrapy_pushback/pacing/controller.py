@@ -39,6 +39,7 @@ from scrapy_pushback.protocol.verdict import FAILURES, Answer, Verdict
 
 # Seconds. Even a burst is spaced a little, so that a refusal is known before many more have gone.
 _BURST_GAP = 0.02
+_PAUSE_IN_DOUBT = 1.0
 # Seconds for which a load waits for the answer to another.
 _ANSWER_TIME = 1.0
 
@@ -206,10 +207,11 @@ class Controller:
                 reaction.failed_with = ""
             return fault
         is_in_a_bad_run = answer.cause == attribution.bad_pages
-        if (is_in_a_bad_run or attribution.is_the_page(attempt, answer)) and not attempt.is_control:
+        self._log(attempt, answer, now)
+        is_the_page = is_in_a_bad_run or attribution.is_the_page(attempt, answer)
+        if is_the_page and not (attempt.is_control or self._is_over_the_limit(answer, now)):
             self._page_failed(attempt, answer, reaction)
             return AtFault.PAGE
-        self._log(attempt, answer, now)
         if episode:
             if is_fresh and not attempt.is_control:
                 self._recovered(episode, attempt, now)
@@ -222,11 +224,17 @@ class Controller:
         self._back_off_mildly(attempt, answer, reaction)
         return AtFault.CHANCE
 
+    def _is_over_the_limit(self, answer: Answer, now: float) -> bool:
+        """A limiter may well refuse one page twice, as retries come in the same order again."""
+        return self.attribution.is_limiters(answer) and self._fit(answer, now).refusal > 0.5
+
     def _page_failed(self, attempt: Attempt, answer: Answer, reaction: Reaction) -> None:
-        # A limiter counts a bad page like any other, as it did the last time.
-        self.learned.log.settle(attempt.sent, attempt.in_flight)
-        if attempt.failed_at is not None and attempt.failed_with == answer.cause:
-            self.learned.log.settle(attempt.failed_at, 1)
+        # A limiter counts a bad page like any other, as it did the last time. But one refusal that
+        # is logged as accepted would rule out the true limiter, so a 429 stays what it says.
+        if not answer.names_the_rate:
+            self.learned.log.settle(attempt.sent, attempt.in_flight)
+            if attempt.failed_at is not None and attempt.failed_with == answer.cause:
+                self.learned.log.settle(attempt.failed_at, 1)
         self.wants_control |= self.attribution.bad_run_needs_check() and self.limits.backoff
         self._back_off_mildly(attempt, answer, reaction)
 
@@ -235,7 +243,10 @@ class Controller:
         is_suspect = self.attribution.suspects_at_once(attempt, answer)
         if not (self.attribution.raises_alarm(answer) or is_suspect):
             return None
+        if answer.cause == self.attribution.limiter and not attempt.tests:
+            self.learned.surprised(attempt.sent)
         fit = self._fit(answer, now)
+        self.attribution.count_alarm(fit)
         if is_suspect or (fit.blame > 0.5 and not self.attribution.needs_a_control(fit)):
             return fit
         self.wants_control |= fit.blame > 0.5 and self.limits.backoff
@@ -309,12 +320,18 @@ class Controller:
         else:
             episode.answer = episode.answer if is_other else answer
             self._log(attempt, episode.answer, now)
+            if is_other:
+                self.learned.log.merge_failures(episode.began, episode.signature)
             self._plan_pause(episode, self._fit(episode.answer, now), now)
         return self._pause(episode, answer, now, reaction)
 
     def _plan_pause(self, episode: Episode, fit: Fit, now: float) -> None:
         reopenings = fit.reopenings(episode.began, self.learned.ban if episode.is_known else 0.0)
         episode.plan_pause(fit, reopenings, self.backoff_gap, self.limits, now)
+        is_sure = episode.control_failed or self.attribution.is_limiters(episode.answer)
+        if not is_sure and episode.failed_tries < 2:
+            # Until a control request has failed too, a long pause may be for two bad pages.
+            episode.pause = min(episode.pause, max(self.backoff_gap, _PAUSE_IN_DOUBT))
 
     def _fault_in(self, episode: Episode) -> AtFault:
         """A host that has never served a page may have none that it would serve."""

@@ -25,11 +25,11 @@ from scrapy_pushback.pacing.log import OPEN, Log
 from scrapy_pushback.protocol.verdict import Answer, Verdict
 
 # The latest failures that are evidence. Older ones may come from a limit that has changed since.
-_MOST_FAILURES = 24
+_MOST_FAILURES = 48
 # Chance is estimated as if this many requests had been accepted before the first.
 _PRIOR_REQUESTS = 40
 # The share of sites that fail at any share of requests whatever, even at most of them.
-_ANY_SHARE = 0.002
+_ANY_SHARE = 0.02
 # The share of limiters that drift or have other users, and so refuse about one in so many of the
 # requests that they should accept. Without this, each such refusal would call for a new limiter.
 _WAVERING, _ONE_IN = 0.3, 10
@@ -130,6 +130,11 @@ class Fit:
     def blame(self) -> float:
         """The chance that the latest failure is a limiter's, a ban's or an outage's."""
         return max(map(self._blame, self.lists))
+
+    @property
+    def refusal(self) -> float:
+        """The chance that the latest failure is a limiter's, with no ban or outage needed."""
+        return self.blame - self.lasting
 
     @property
     def chance(self) -> float:

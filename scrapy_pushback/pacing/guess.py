@@ -27,12 +27,15 @@ from scrapy_pushback.pacing.tuning import TUNING
 # proved to be too low is likely to pass, since the site has changed.
 _ODDS_ABOVE_THE_TOP, _ODDS_AFTER_A_CHANGE, _ODDS_ABOVE_A_MARGIN = 5.0, 1.0, 2.0
 _ODDS_AFTER_A_FALL = 1.2  # A limit that has fallen often comes back.
-_ODDS_GROWTH = 1.5  # For each test that has confirmed the limit.
+_MOST_CONFIRMATIONS = 2  # Each test that confirms the limit adds the first odds again.
+_MOST_DOUBLINGS = 5
+_BRIEF, _LEAST_TROUBLE = 5.0, 30.0  # Seconds.
 _FIRST_STEP_TO_NO_LIMIT, _LARGEST_STEP = 1.3, 2.5
 # Factor on the count of surprises at each refusal.
 _FADING = 0.7
+# A limit that proves a little too low is often much too low, so no test gains less than this.
+_LEAST_GAIN = 0.08
 _SURE = 0.9
-_STEADY = frozenset({Kind.BUCKET, Kind.CONNECTIONS})
 # Seconds. It is longer than any gap, and unlike infinity it can be stored as JSON.
 _NO_GAP = 1e9
 
@@ -59,6 +62,8 @@ class Guess:
     is_above_the_top: bool = False
     """Such a rung has been made up."""
     retest_at: float = 0.0
+    trust: float = 1.0
+    """Factor on the time between tests. It fades while no run uses the guess."""
     climbs: int = 0
     """Rungs above the one that the fit chose. A refusal up there is no surprise."""
     confirmations: int = 0
@@ -75,9 +80,23 @@ class Guess:
     def limiter(self) -> Limiter:
         return self.ladder[0].limiter
 
+    @property
+    def is_sure(self) -> bool:
+        return self.confidence > _SURE
+
     def begin(self, now: float) -> None:
         """Start to pace by the first rung, and choose which other to test, and when."""
-        ladder = self.ladder
+        ladder, climbs = self.ladder, max(self.climbs, 0)
+        trouble = max(self.trouble, _LEAST_TROUBLE) + 2 * self.penalty
+        # No fit can be surer of a limit than we are that the site has not changed since.
+        price = self._odds_of_no_change * (TUNING.refusal_price * self.limiter.gap + self.penalty)
+        longest = min(TUNING.longest_trust * trouble, price / _LEAST_GAIN / TUNING.horizon)
+        longest /= 2**climbs
+        if min(map(self._patience, ladder[1:]), default=0.0) > longest:
+            # The odds are those of a site that never changes. The more tests have passed in spite
+            # of them, the sooner the next one comes, and the larger is its step.
+            self.step = max(self.step, TUNING.smallest_step**2 ** min(climbs, _MOST_DOUBLINGS))
+            ladder[1:] = [r for r in ladder[1:] if r.limiter.gap * self.step <= self.limiter.gap]
         if len(ladder) == 1:
             ladder.append(self._make_up_a_rung(now))
         seconds, best = min((self._patience(ladder[n]), n) for n in range(1, len(ladder)))
@@ -86,16 +105,19 @@ class Guess:
             # Full speed at once would earn several refusals, and tell little of the limit.
             self.step, self.is_above_the_top = max(self.step, _FIRST_STEP_TO_NO_LIMIT), True
             ladder[1] = self._make_up_a_rung(now)
-        longest = TUNING.longest_trust * (self.trouble + 2 * self.penalty)
-        self.retest_at = now + min(seconds, longest)
+        self.retest_at = now + min(seconds, longest) * self.trust
+
+    @property
+    def _odds_of_no_change(self) -> float:
+        return _ODDS_ABOVE_THE_TOP * (1 + min(self.confirmations, _MOST_CONFIRMATIONS))
 
     def _patience(self, faster: Rung) -> float:
         """Return the seconds after which not testing a rung has cost as much as the test would."""
         gap, faster_gap = self.limiter.gap, faster.limiter.gap
         odds = self.ladder[0].chance / faster.chance - 1
-        wasted_share = max(1 - faster_gap / gap, 0.01)
+        wasted_share = max(1 - faster_gap / gap, _LEAST_GAIN)
         # A window that is spent early keeps us waiting anyway, so a refusal then costs less.
-        idle = 0.0 if self.limiter.kind in _STEADY else self.limiter.seconds * wasted_share
+        idle = 0.0 if self.limiter.kind.is_steady else self.limiter.seconds * wasted_share
         penalty = max(0.0, self.penalty - idle)
         price = odds * (TUNING.refusal_price * (faster_gap or gap / 2) + penalty)
         return price / wasted_share / TUNING.horizon
@@ -103,8 +125,7 @@ class Guess:
     def _make_up_a_rung(self, now: float) -> Rung:
         limiter, chance = self.ladder[0]
         faster = Limiter(Kind.NONE) if self.step > _LARGEST_STEP else limiter.scaled(self.step, now)
-        odds = _ODDS_AFTER_A_CHANGE if self.is_above_the_top else _ODDS_ABOVE_THE_TOP
-        odds *= _ODDS_GROWTH**self.confirmations
+        odds = _ODDS_AFTER_A_CHANGE if self.is_above_the_top else self._odds_of_no_change
         if self.former_gap < limiter.gap / _FIRST_STEP_TO_NO_LIMIT:
             odds = min(odds, _ODDS_AFTER_A_FALL)
         # A whole request more may be a far larger step than was meant, and is as much less likely.
@@ -114,7 +135,7 @@ class Guess:
 
     def succeed(self, old: Guess, now: float, *, was_tested: bool) -> None:
         """Take the place of a guess that was refused."""
-        is_sure = old.confidence > _SURE and old.limiter.kind is not Kind.CONNECTIONS
+        is_sure = old.is_sure and old.limiter.kind is not Kind.CONNECTIONS
         self.former_gap = min(old.former_gap, old.limiter.gap) if is_sure else old.former_gap
         self.surprises = _FADING * old.surprises + (not was_tested and old.climbs <= 0)
         self.confirmations = (old.confirmations + was_tested) * self.limiter.is_like(old.limiter)
@@ -122,7 +143,10 @@ class Guess:
         # The first surprise is only the risk that every guess takes, so it counts half.
         if self.surprises > 0.5:
             limiter, chance = self.ladder[0]
-            slower = limiter.scaled(TUNING.margin ** (self.surprises - 0.5), now)
+            # A limit that was likely does not give way to a faster one for being too fast.
+            is_kept = old.confidence > 0.5 and old.limiter.kind is Kind.BUCKET
+            slowest = old.limiter if is_kept and old.limiter.gap > limiter.gap else limiter
+            slower = slowest.scaled(TUNING.margin ** (self.surprises - 0.5), now)
             if slower.gap > limiter.gap:
                 self.ladder.insert(0, Rung(slower, chance * (1 + _ODDS_ABOVE_A_MARGIN)))
                 self.climbs = -1
@@ -132,7 +156,8 @@ class Guess:
             limiter.count(now)
             if index and limiter.kind is Kind.BUCKET:
                 # A test is of its rate. What it would have saved up by now would go in one burst.
-                limiter.mark = max(limiter.mark, now + limiter.seconds - limiter.gap / 2)
+                saved = limiter.gap / 2 + 2 * TUNING.jitter
+                limiter.mark = max(limiter.mark, now + limiter.seconds - saved)
 
     def due(self, log: Log, requests: int = 1) -> float:
         limiter = self.limiter
@@ -140,11 +165,15 @@ class Guess:
         if limiter.kind is Kind.BUCKET:
             # A bucket that surprises us may have other users, so some tokens are left for them.
             due += min(self.surprises, (limiter.size - 1) / 2) * limiter.gap
-        if due <= self.retest_at:
+        # A slow window still allows a burst, which may be too much for a faster limiter. Where a
+        # refusal is dear, a request has to suit every rung.
+        is_dear = max(self.penalty, self.closed_for) > _BRIEF
+        if due <= self.retest_at and not is_dear:
             return due
-        return min(
-            due, max(self.retest_at, self.ladder[1].limiter.due(log, self.signature, requests))
-        )
+        rungs = self.ladder[1 : None if is_dear else 2]
+        faster = max(rung.limiter.due(log, self.signature, requests) for rung in rungs)
+        due = min(due, max(self.retest_at, faster))
+        return max(due, faster) if is_dear else due
 
     def cap(self, now: float) -> float:
         """Return the open requests that it allows."""
@@ -168,6 +197,6 @@ class Guess:
         del self.ladder[0]
         self.climbs, self.confirmations = self.climbs + 1, 0
         if self.closed_for > self.limiter.seconds:
-            self.penalty = max(self.penalty, 1.5 * self.closed_for)
+            self.penalty = max(self.penalty, self.closed_for)
         if self.limiter.kind is not Kind.NONE:
             self.begin(now)

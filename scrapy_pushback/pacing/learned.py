@@ -22,6 +22,8 @@ _RUNGS = (0.5, 0.7, 0.85, 0.95, 0.99)
 _STEP_IN_THE_DARK = 0.2
 # Seconds. One closure that is longer may have been a bad night, and is not held against another.
 _LONG_CLOSURE = 240.0
+# How many times as long a calm must be as the time between the two surprises that end it.
+_CALM_BEFORE_A_CHANGE = 10
 
 
 @dataclass(slots=True)
@@ -34,6 +36,10 @@ class LearnedLimits:
     """How often the host has refused us and then served us again."""
     learned_at: float = 0.0
     """When the host last confirmed or corrected the guesses."""
+    surprised_at: float = 0.0
+    """When the host last refused a request that the guesses allowed."""
+    calm: int = 0
+    """The requests that had gone before that without a surprise, if we were sure of the limit."""
 
     @property
     def gap(self) -> float:
@@ -70,13 +76,26 @@ class LearnedLimits:
                 for rung in guess.ladder:
                     rung.limiter.refund(attempt.sent)
 
+    def surprised(self, sent: float) -> None:
+        """Take in a refusal that no guess foresaw.
+
+        Two of them soon after a long calm show that the limit has fallen. What the host accepted
+        before then would rule out the new one, so it is dropped from the log.
+        """
+        calm = self.log.count_since(self.surprised_at, "")
+        if calm * _CALM_BEFORE_A_CHANGE < self.calm:
+            limiters = (guess.limiter for guess in self.guesses)
+            window = max((each.seconds for each in limiters if not each.kind.is_steady), default=0)
+            self.log.drop_before(self.surprised_at - window)
+        self.surprised_at, self.calm = sent, calm * any(guess.is_sure for guess in self.guesses)
+
     def adopt(self, fit: Fit, episode: Episode, reopened: float, now: float) -> bool:
         """Replace the guesses about a signature by a fit's. Return whether it found a limit."""
         signature, closed_for = fit.answer.cause, reopened - episode.began
         old = [guess for guess in self.guesses if guess.signature == signature]
         new = guesses_of(fit, now)
-        if not (old or new):
-            return False
+        if not (new or any(guess.confidence for guess in old)):
+            return bool(old)  # A guess that was made without this log is not disproved by it.
         self.ban = closed_for if new and fit.lasting > 0.5 else 0.0
         if old and new:
             slowest, was = (max(each, key=lambda g: g.limiter.gap) for each in (new, old))
@@ -103,6 +122,7 @@ class LearnedLimits:
             self.log, self.guesses, self.ban, self.closures = Log(), (), 0.0, 0
         weight = 0.5 ** (idle / TUNING.memory_half_life)
         for guess in self.guesses:
+            guess.trust *= weight
             guess.retest_at = now + max(0.0, guess.retest_at - stopped) * weight
 
 

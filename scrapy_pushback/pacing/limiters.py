@@ -29,6 +29,11 @@ class Kind(str, Enum):
     NONE = "none"
 
     @property
+    def is_steady(self) -> bool:
+        """Whether it makes room a little at a time, where a window may do so all at once."""
+        return self in {Kind.BUCKET, Kind.CONNECTIONS}
+
+    @property
     def family(self) -> Kind:
         """The kind that people would call it."""
         alike = {Kind.CLOCK_WINDOW: Kind.FIXED_WINDOW, Kind.STRICT_WINDOW: Kind.SLIDING_WINDOW}

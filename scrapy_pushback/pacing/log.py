@@ -58,6 +58,15 @@ class Log:
         for index in range(bisect_left(self.times, since), len(self.times)):
             self.outcomes[index] = min(self.outcomes[index], ACCEPTED)
 
+    def merge_failures(self, since: float, signature: str) -> None:
+        """Put all failures since then down to one cause, as when a ban answers in its own way."""
+        for index in range(bisect_left(self.times, since), len(self.times)):
+            if self.outcomes[index] > ACCEPTED:
+                self.outcomes[index] = self.code(signature)
+
+    def drop_before(self, moment: float) -> None:
+        self._delete(slice(bisect_left(self.times, moment)))
+
     def code(self, signature: str) -> int:
         known = signature in self.signatures
         return _FIRST_FAILURE + self.signatures.index(signature) if known else _NO_CODE

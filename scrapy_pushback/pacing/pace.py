@@ -290,7 +290,9 @@ class HostPace:
             controller.learned.sent(attempt)
         if attempt.is_control:
             controller.wants_control = False
-        if attempt.tests or self._needs_probe(now):
+        # A test of a cap on connections has to stay open together with others.
+        tests_a_rate = attempt.tests and self.in_flight <= controller.learned.cap(may_test=False)
+        if tests_a_rate or self._needs_probe(now):
             self.probe = attempt
         lateness = min(max(0.0, since - gap), gap / 2, _TIMER_SLACK) if on_time else 0.0
         self.last_send = max(now - lateness, self.held_until)

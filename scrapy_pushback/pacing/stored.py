@@ -127,10 +127,8 @@ def _learned(**values: Any) -> LearnedLimits:
 _LOG = _attributes(times=TIMES, outcomes=BYTES, levels=BYTES, signatures=sequence(TEXT, tuple))
 _LIMITER = _as_row(_limiter, kind=choice(Kind), size=NUMBER, seconds=NUMBER, mark=TIME)
 _GUESS = _attributes(
-    **dict.fromkeys(
-        ("trouble", "penalty", "closed_for", "step", "surprises", "former_gap", "confidence"),
-        NUMBER,
-    ),
+    **dict.fromkeys(("trouble", "trust", "penalty", "closed_for", "step"), NUMBER),
+    **dict.fromkeys(("surprises", "former_gap", "confidence"), NUMBER),
     **dict.fromkeys(("is_above_the_top", "is_kind_known"), FLAG),
     signature=TEXT,
     climbs=COUNT,
@@ -146,6 +144,8 @@ _LEARNED = record(
         ban=NUMBER,
         closures=COUNT,
         learned_at=TIME,
+        surprised_at=TIME,
+        calm=COUNT,
     ),
 )
 _QUOTA: Fields = {

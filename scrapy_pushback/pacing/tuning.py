@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
-    mild_backoff: float = 1.1
+    mild_backoff: float = 1.2
     """Factor on the delay for one failed page. Noticeable, yet cheap on a site with many."""
     shortest_pause: float = 0.25
     """Seconds. Doubling a delay of a millisecond would give a failing host no rest."""
@@ -31,7 +31,7 @@ class Tuning:
     """Pages that we would give up to avoid one refusal."""
     horizon: float = 5.0
     """What a test finds is expected to be of use for this many times as long as it was put off."""
-    longest_trust: float = 4.0
+    longest_trust: float = 2.0
     """However dear its test, a guess is tested within this many times the trouble it came from."""
     memory_half_life: float = 7 * 86400.0
     """Seconds in which the patience with a limit of an earlier run falls by half."""

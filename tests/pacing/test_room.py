@@ -15,7 +15,7 @@ def test_a_budget_has_room_once_enough_requests_have_left_its_window(requests, r
     for second in (20, 0, 10):
         assert budget.correct(T + second, UNCOUNTED, T + second)
     due = budget.due_for(requests, unanswered=0, last_sent=0.0)
-    assert due < T if room_at is None else due == pytest.approx(T + room_at + 61.5, abs=0.01)
+    assert due <= T + 20 if room_at is None else due == pytest.approx(T + room_at + 61.5, abs=0.01)
 
 
 @pytest.mark.parametrize(

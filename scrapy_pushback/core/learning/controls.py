@@ -7,6 +7,7 @@ and never keeps a finished crawl open.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ _SPENT_META = ("_pushback", "pushback_latency", "redirect_", "retry_times", "cac
 # With one of these, a request must not be repeated, or is more than a GET.
 _NOT_PLAIN_META = ("dont_retry", "playwright", "splash", "zyte_api", "zyte_api_automap")
 _LARGEST_PAGE = 5 * 2**20
+# A limit over more than so many seconds must have room for so many requests.
+_BRIEF_WINDOW, _LEAST_ROOM = 60.0, 20
 # Seconds for which one control page serves. A recent one is less likely to have gone.
 _KEPT_FOR = 5.0
 # Seconds that other requests are kept back, for a control request to reach the gate first.
@@ -41,6 +44,7 @@ class _ControlPage(NamedTuple):
     headers: Headers
     meta: dict[str, Any]
     served_at: float
+    budgets: Sequence[str]
 
 
 class Controls:
@@ -64,7 +68,7 @@ class Controls:
 
     async def wait(self, download: Download) -> None:
         route = download.route
-        if (scope := suspect_of(self._scopes, route)) in self._pages:
+        if self._has_page(scope := suspect_of(self._scopes, route)):
             self._send_ahead(scope)
         elif self._stand_ins.is_wanted(route):
             await self._stand_ins.wait(download)
@@ -82,10 +86,23 @@ class Controls:
         scope = suspect_of(self._scopes, route)
         wants_control = self._scopes[scope].wants_control
         if wants_control or self._stand_ins.has_aside(route):
-            has_page = scope in self._pages
+            has_page = self._has_page(scope)
             if wants_control and has_page and self._gate.has_waiters(route):
                 self._send_ahead(scope)
             self._stand_ins.finished(route, is_needed=not has_page)
+
+    def _has_page(self, scope: str) -> bool:
+        """A stated limit that is nearly spent is kept for the spider's own requests."""
+        page = self._pages.get(scope)
+        return page is not None and not self._is_scarce(page.budgets)
+
+    def _is_scarce(self, names: Sequence[str]) -> bool:
+        budgets = (self._scopes.budgets[name] for name in names if name in self._scopes.budgets)
+        return any(
+            seconds > _BRIEF_WINDOW and most - used < _LEAST_ROOM
+            for budget in budgets
+            for used, most, seconds in budget.usage(clock.now())
+        )
 
     def _drop_page(self, scope: str, url: str) -> None:
         """A page that a CDN answers can't test the server behind it."""
@@ -96,14 +113,16 @@ class Controls:
         """Keep a healthy request as a scope's control page, if it may be repeated."""
         request, response, meta = download.request, download.response, download.request.meta
         is_plain = request.method == "GET" and not any(map(meta.get, _NOT_PLAIN_META))
-        if not is_plain or request.body or is_our_own(request):
+        if not is_plain or request.body or is_our_own(request) or self._is_scarce(download.budgets):
+            return
+        if download.hops and "?" in request.url:  # It may be a signed link, which will expire.
             return
         if response and len(response.body) <= _LARGEST_PAGE:
             kept = {key: meta[key] for key in meta if not str(key).startswith(_SPENT_META)}
             if kept.get("download_slot") == FetchState(request).auto_slot:
                 kept.pop("download_slot", None)
             self._pages[scope] = _ControlPage(
-                request.url, request.headers.copy(), kept, download.sent
+                request.url, request.headers.copy(), kept, download.sent, download.budgets
             )
 
     def _send_ahead(self, scope: str) -> None:

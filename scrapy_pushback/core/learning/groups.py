@@ -98,8 +98,13 @@ class SiblingGroups:
         is_up = answer.names_the_rate or download.pace.pages > 0
         if name := self._router.group_of(host):
             if name in download.extras:  # Otherwise it was sent before the group was formed.
-                self._groups.setdefault(name, _Group()).refused_at = now
-                (self._member_refused if is_up else self._unknown_member_failed)(name, host)
+                group = self._groups.setdefault(name, _Group())
+                # Requests that were under way together are refused together, which shows nothing.
+                is_fresh, group.refused_at = download.sent >= group.refused_at, now
+                if is_up:
+                    self._member_refused(name, host)
+                elif is_fresh:
+                    self._unknown_member_failed(name, host)
         elif name := self._trials.pop(host, None):
             self._groups[name].trial_spacing *= 4
             self._end_trial(self._groups[name])
@@ -122,7 +127,7 @@ class SiblingGroups:
             download.route.host,
             now,
             is_unprovoked=has_rested or not pace.pages,
-            is_a_limit=pace.is_limiters(answer) or bool(pace.episode),
+            is_a_limit=not download.tests and (pace.is_limiters(answer) or bool(pace.episode)),
         )
         group = None if _is_domain(name) else self._groups.get(name)
         is_with_group = group is not None and now < group.refused_at + _TOGETHER

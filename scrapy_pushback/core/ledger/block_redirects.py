@@ -12,11 +12,10 @@ from it and the usual limits on retries apply.
 from __future__ import annotations
 
 from typing import Any
-from urllib.parse import urljoin, urlsplit
+from urllib.parse import urlsplit
 
 from scrapy import Request
-from scrapy.http import HtmlResponse, Response
-from scrapy.utils.response import get_meta_refresh
+from scrapy.http import Response
 
 from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
@@ -26,14 +25,13 @@ from scrapy_pushback.core.request.redirects import (
     first_of_chain,
     first_url,
     is_file_that_cannot_redirect,
+    redirect_target,
 )
 from scrapy_pushback.core.request.state import is_our_own
 from scrapy_pushback.core.retries.retrier import Retrier
 from scrapy_pushback.protocol.verdict import Answer, Verdict
 
 _MOST_REMEMBERED = 1000
-# A page that only refreshes says so at its top. Looking further would cost every page a parse.
-_HEAD_BYTES = 4096
 
 
 class BlockRedirects:
@@ -106,21 +104,6 @@ class BlockRedirects:
                 download.answer = answer.blocked(cause)
             elif answer.verdict is Verdict.HEALTHY:
                 self._block_pages.pop(_page(request.url), None)
-
-
-def redirect_target(request: Request, response: Response, longest_refresh: int) -> str | None:
-    """Return the URL to which Scrapy's middlewares will redirect a request, if they will."""
-    if request.meta.get("dont_redirect") and not is_our_own(request):
-        return None
-    try:
-        if 300 <= response.status < 400 and (location := response.headers.get(b"Location")):
-            return urljoin(response.url, location.decode(errors="replace"))
-        if isinstance(response, HtmlResponse) and b"refresh" in response.body[:_HEAD_BYTES].lower():
-            seconds, url = get_meta_refresh(response)
-            return url if seconds is not None and seconds < longest_refresh else None
-    except ValueError:
-        pass  # Scrapy's own middleware will meet the same malformed URL, and report it.
-    return None
 
 
 def _page(url: str) -> str:

@@ -6,14 +6,19 @@ When a page is redirected to a block page, the one to ask for again is the chain
 from __future__ import annotations
 
 from typing import Any
+from urllib.parse import urljoin
 
 from scrapy import Request
+from scrapy.http import HtmlResponse, Response
 from scrapy.http.request import NO_CALLBACK
+from scrapy.utils.response import get_meta_refresh
 
-from scrapy_pushback.core.request.state import Field, RequestState
+from scrapy_pushback.core.request.state import Field, RequestState, is_our_own
 
 _MOST_REVISITS = 100
 _REDIRECT_META = ("redirect_urls", "redirect_reasons", "redirect_times", "redirect_ttl")
+# A page that only refreshes says so at its top. Looking further would cost every page a parse.
+_HEAD_BYTES = 4096
 
 
 class RedirectState(RequestState):
@@ -92,3 +97,18 @@ def first_of_chain(request: Request) -> Request:
     state.revisit = list(dict.fromkeys([*state.revisit, *urls]))[:_MOST_REVISITS]
     del state.origin, state.checks, state.is_deferred
     return first
+
+
+def redirect_target(request: Request, response: Response, longest_refresh: int) -> str | None:
+    """Return the URL to which Scrapy's middlewares will redirect a request, if they will."""
+    if request.meta.get("dont_redirect") and not is_our_own(request):
+        return None
+    try:
+        if 300 <= response.status < 400 and (location := response.headers.get(b"Location")):
+            return urljoin(response.url, location.decode(errors="replace"))
+        if isinstance(response, HtmlResponse) and b"refresh" in response.body[:_HEAD_BYTES].lower():
+            seconds, url = get_meta_refresh(response)
+            return url if seconds is not None and seconds < longest_refresh else None
+    except ValueError:
+        pass  # Scrapy's own middleware will meet the same malformed URL, and report it.
+    return None

@@ -86,3 +86,9 @@ def route_of(request: Request) -> Route:
 def in_slot(slot: object, host: str) -> Route:
     """A slot that is named after its host is that host, even if the name looks like a key."""
     return Route(host if slot == host else slot_name(slot), host)
+
+
+def host_in(url: str) -> str:
+    """Return "" for a URL that troubles no server, such as a blob's."""
+    scheme, _, rest = url.partition("://")
+    return canonical_host(rest.partition("/")[0]) if scheme in WEB_SCHEMES else ""

@@ -14,7 +14,7 @@ from typing import Any
 from scrapy.http import HtmlResponse
 
 from scrapy_pushback.core import clock
-from scrapy_pushback.features.browser.page_loads import host_in
+from scrapy_pushback.core.scopes.route import host_in
 from scrapy_pushback.features.browser.visit import Visit
 
 # The attribute in which a page keeps its last visit's listeners, so that they go when it does.

@@ -18,10 +18,9 @@ from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.gate.answers import UNRELATED, is_cdn_copy
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.learning.owner import may_be_a_limit
-from scrapy_pushback.core.scopes.route import WEB_SCHEMES
+from scrapy_pushback.core.scopes.route import host_in
 from scrapy_pushback.features.browser.load_queue import Kind, Load, LoadQueue, Need
 from scrapy_pushback.features.transport import transport_of
-from scrapy_pushback.protocol.domains import canonical_host
 from scrapy_pushback.protocol.masking import mask_url
 from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
 
@@ -248,12 +247,6 @@ class PageLoads:
         self._queue.serve()
         if must_tell_gate or self._queue.keeps_pages_until > clock.now():
             self._core.gate.review_route(self._download.route)
-
-
-def host_in(url: str) -> str:
-    """Return "" for a URL that troubles no server, such as a blob's."""
-    scheme, _, rest = url.partition("://")
-    return canonical_host(rest.partition("/")[0]) if scheme in WEB_SCHEMES else ""
 
 
 def _within(answer: Answer, longest: float) -> Answer:

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 from limits import parse
-from scrapy_pushback.pacing.log import LONGEST
 
 from scrapy_pushback.features.observe.traffic import SURE_ENOUGH, Traffic
+from scrapy_pushback.pacing.log import LONGEST
 from scrapy_pushback.protocol.verdict import Answer, Verdict
 from tests.features.observe.test_findings import KnowsCaptchas, observe
 from tests.projects.random_projects import ADDONS, crawl_with
