@@ -53,6 +53,8 @@ class Controller:
     backoff_gap: float = 0.0
     paused_at: float = -math.inf
     paused_until: float = 0.0
+    answered_at: float = -math.inf
+    """When the latest healthy answer came."""
     wants_control: bool = False
     """The next request should be a control request."""
     attribution: Attribution = field(default_factory=Attribution)
@@ -144,7 +146,8 @@ class Controller:
         """End an episode whose failures say nothing about the host."""
         self.episode, self.wants_control, self.backoff_gap = None, False, 0.0
         self.attribution.found_bad_pages(episode.answer)
-        self.learned.log.excuse(episode.began)
+        if not episode.answer.names_the_rate:
+            self.learned.log.excuse(episode.began)
 
     def _log(self, attempt: Attempt, failure: Answer | None, now: float) -> None:
         learned = self.learned
@@ -157,7 +160,12 @@ class Controller:
             learned.discard(attempt)  # The redirect to this block page was the refusal.
             learned.log.settle(attempt.redirected_at, attempt.in_flight, failure.cause)
         else:
-            learned.log.settle(attempt.sent, attempt.in_flight, failure.cause if failure else None)
+            # It may end alone, but it overlapped an earlier request that has only just ended.
+            overlapped = (
+                self.attribution.served_at < attempt.sent < now - 2 * (now - self.answered_at)
+            )
+            level = max(attempt.in_flight, 1 + overlapped)
+            learned.log.settle(attempt.sent, level, failure.cause if failure else None)
             if attempt.tests and failure is None:
                 learned.passed(attempt, now)
 
@@ -177,6 +185,7 @@ class Controller:
     def _served(self, attempt: Attempt, now: float, reaction: Reaction) -> None:
         is_fresh = attempt.sent >= self.paused_at
         self._log(attempt, None, now)
+        self.answered_at = self.answered_at if attempt.is_cached else now
         if attempt.is_cached:  # A cached copy says nothing of the server behind the cache.
             self.attribution.pages += not attempt.is_control
             self.wants_control |= attempt.is_control

@@ -103,6 +103,8 @@ class LearnedLimits:
         for guess in new:
             guess.penalty = max(self.ban, fit.answer.retry_after or 0.0)
             guess.closed_for = fit.sample.failed[-1] - episode.began
+            for limiter, _ in guess.ladder:
+                limiter.refused_at(fit.sample.failed[-1], reopened)
             guess.begin(now)
         others = [guess for guess in self.guesses if guess.signature != signature]
         self.guesses = tuple((others + new)[-_MOST_GUESSES:])

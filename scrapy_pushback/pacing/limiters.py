@@ -88,6 +88,11 @@ class Limiter:
         elif self.kind is Kind.CLOCK_WINDOW:
             self.mark += (now - self.mark) // self.seconds * self.seconds
 
+    def refused_at(self, moment: float, reopened: float) -> None:
+        """A bucket was empty when it refused, even if others have spent a part of it unseen."""
+        if self.kind is Kind.BUCKET:
+            self.mark = max(self.mark, min(moment + self.gap, reopened) + self.seconds)
+
     def refund(self, sent: float) -> None:
         """Take back the count of a request that the limiter never saw."""
         if self.kind is Kind.BUCKET:

@@ -64,6 +64,13 @@ class Log:
             if self.outcomes[index] > ACCEPTED:
                 self.outcomes[index] = self.code(signature)
 
+    def extend(self, later: Log) -> None:
+        """Add the accepted requests of a later log."""
+        for sent, outcome, level in zip(later.times, later.outcomes, later.levels, strict=True):
+            if outcome == ACCEPTED:
+                self.add(sent)
+                self.settle(sent, level)
+
     def drop_before(self, moment: float) -> None:
         self._delete(slice(bisect_left(self.times, moment)))
 

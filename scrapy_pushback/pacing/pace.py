@@ -467,6 +467,7 @@ class HostPace:
 
     def recall_limit(self, learned: LearnedLimits) -> None:
         """Take back what `forget_limit` returned, since it was this scope's after all."""
+        learned.log.extend(self.controller.learned.log)
         self.controller.learned = learned
         if learned.guesses:
             self.controller.attribution.limiter = learned.guesses[-1].signature

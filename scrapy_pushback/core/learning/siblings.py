@@ -19,8 +19,8 @@ LEAST_REFUSALS = 3
 _SETTLING = 3.0
 _SHORTEST_MEASUREMENT = 8.0
 LONGEST_MEASUREMENT = 60.0
-# A host that has found a limit of its own is refused less often than this.
-_USUAL_SHARE = 0.025
+# A host that is finding a limit of its own is refused less often than this.
+_USUAL_SHARE = 0.1
 # A host that is served this often while its siblings are refused is outside their limit.
 _PAGES_OF_AN_OUTSIDER = 20
 
