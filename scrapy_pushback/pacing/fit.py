@@ -196,7 +196,9 @@ class Fit:
             if candidate.explains & ~settled or not candidate.explains:
                 strays = self._all & ~(settled | candidate.explains)
                 accepted = self._accepted - candidate.overloads
-                whole, lasting = likelihood(strays, accepted, bool(candidate.explains or settled))
+                # A limiter can't take the credit for strays that far outnumber its refusals.
+                is_limited = 2 * (self._all & ~strays).bit_count() >= max(strays.bit_count(), 3)
+                whole, lasting = likelihood(strays, accepted, is_limited)
                 prior = candidate.prior * (odds if candidate.explains else 1)
                 weighed.append((candidate, prior * whole, prior * lasting))
         total = sum(weight for _, weight, _ in weighed)

@@ -64,12 +64,16 @@ class Log:
             if self.outcomes[index] > ACCEPTED:
                 self.outcomes[index] = self.code(signature)
 
-    def extend(self, later: Log) -> None:
-        """Add the accepted requests of a later log."""
-        for sent, outcome, level in zip(later.times, later.outcomes, later.levels, strict=True):
-            if outcome == ACCEPTED:
+    def extend(self, other: Log) -> None:
+        """Add the answered requests of another log, unless they are in this one."""
+        known = set(self.times)
+        for sent, outcome, level in zip(other.times, other.outcomes, other.levels, strict=True):
+            if outcome not in {OPEN, _NO_CODE} and sent not in known:
+                is_failure = outcome >= _FIRST_FAILURE
                 self.add(sent)
-                self.settle(sent, level)
+                self.settle(
+                    sent, level, other.signatures[outcome - _FIRST_FAILURE] if is_failure else None
+                )
 
     def drop_before(self, moment: float) -> None:
         self._delete(slice(bisect_left(self.times, moment)))

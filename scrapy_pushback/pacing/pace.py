@@ -465,6 +465,10 @@ class HostPace:
         self.failure_budget, self.calm_left = None, 0
         return learned
 
+    def take_in(self, learned: LearnedLimits) -> None:
+        """Add the requests of a scope that has turned out to share this one's limiter."""
+        self.controller.learned.log.extend(learned.log)
+
     def recall_limit(self, learned: LearnedLimits) -> None:
         """Take back what `forget_limit` returned, since it was this scope's after all."""
         learned.log.extend(self.controller.learned.log)

@@ -101,9 +101,11 @@ class SiblingGroups:
                 group = self._groups.setdefault(name, _Group())
                 # Requests that were under way together are refused together, which shows nothing.
                 is_fresh, group.refused_at = download.sent >= group.refused_at, now
-                if is_up:
+                is_expected = download.extras[name].tests or not self._scopes[name].learned_rate
+                # A retry or a control request is sent early on purpose, for the same host.
+                if is_up and download.failed_at is None and not download.is_control:
                     self._member_refused(name, host)
-                elif is_fresh:
+                elif is_fresh and not (is_up or is_expected):
                     self._unknown_member_failed(name, host)
         elif name := self._trials.pop(host, None):
             self._groups[name].trial_spacing *= 4
@@ -164,6 +166,7 @@ class SiblingGroups:
         for host in hosts:
             # What it has learned from its refusals was the group's limit.
             learned = self._scopes[host].forget_limit()
+            self._scopes[name].take_in(learned)
             if len(group.refused) <= _SMALL_GROUP:
                 group.learned_alone[host] = learned
         listed = set(self._listed(name) or ())
