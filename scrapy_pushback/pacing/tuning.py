@@ -27,7 +27,7 @@ class Tuning:
     """Factor on a limit for each recent refusal that it did not foresee."""
     smallest_step: float = 1.04
     """Factor on a rate. A smaller gain is not worth a test."""
-    refusal_price: float = 10.0
+    refusal_price: float = 14.0
     """Pages that we would give up to avoid one refusal."""
     horizon: float = 5.0
     """What a test finds is expected to be of use for this many times as long as it was put off."""

@@ -98,19 +98,9 @@ class SiblingGroups:
         is_up = answer.names_the_rate or download.pace.pages > 0
         if name := self._router.group_of(host):
             if name in download.extras:  # Otherwise it was sent before the group was formed.
-                group = self._groups.setdefault(name, _Group())
-                # Requests that were under way together are refused together, which shows nothing.
-                is_fresh, group.refused_at = download.sent >= group.refused_at, now
-                is_expected = download.extras[name].tests or not self._scopes[name].learned_rate
-                # A retry or a control request is sent early on purpose, for the same host.
-                if is_up and download.failed_at is None and not download.is_control:
-                    self._member_refused(name, host)
-                elif is_fresh and not (is_up or is_expected):
-                    self._unknown_member_failed(name, host)
-        elif name := self._trials.pop(host, None):
-            self._groups[name].trial_spacing *= 4
-            self._end_trial(self._groups[name])
-            self._join(name, {host}, download)
+                self._group_refused(name, download, now, is_up=is_up)
+        elif host in self._trials:
+            self._fail_trial(host, download)
         # A page that fails again, or one that is forbidden on an unknown host, proves nothing.
         elif download.failed_at is None and (is_up or answer.is_about_load):
             self._drop_old_evidence(now)
@@ -172,6 +162,19 @@ class SiblingGroups:
         listed = set(self._listed(name) or ())
         self._list(name, listed - hosts if _is_domain(name) else listed | hosts)
 
+    def _group_refused(self, name: str, download: Download, now: float, *, is_up: bool) -> None:
+        group, host = self._groups.setdefault(name, _Group()), download.route.host
+        # Requests that were under way together are refused together, which shows nothing.
+        is_fresh, group.refused_at = download.sent >= group.refused_at, now
+        is_expected = download.extras[name].tests or not self._scopes[name].learned_rate
+        if group.on_trial in self._trials and not is_expected:
+            self._fail_trial(group.on_trial, download)  # It has spent the group's limit.
+        # A retry or a control request is sent early on purpose, for the same host.
+        if is_up and download.failed_at is None and not download.is_control:
+            self._member_refused(name, host)
+        elif is_fresh and not (is_up or is_expected):
+            self._unknown_member_failed(name, host)
+
     def _member_refused(self, name: str, host: str) -> None:
         group = self._groups[name]
         group.is_confirmed = True
@@ -230,6 +233,12 @@ class SiblingGroups:
         if group.trial_pages >= _TRIAL_PAGES:
             del self._trials[group.on_trial]
             self._end_trial(group)
+
+    def _fail_trial(self, host: str, download: Download) -> None:
+        name = self._trials.pop(host)
+        self._groups[name].trial_spacing *= 4
+        self._end_trial(self._groups[name])
+        self._join(name, {host}, download)
 
     def _end_trial(self, group: _Group) -> None:
         group.on_trial, group.next_trial = "", group.accepted + group.trial_spacing
