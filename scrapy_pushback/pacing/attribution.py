@@ -35,7 +35,8 @@ _OFTEN, _SURE = 0.05, 0.9
 
 def is_repeat(failed_at: float | None, served_at: float) -> bool:
     """Whether a page has failed again although a request sent since its last try was served."""
-    return failed_at is not None and served_at > failed_at
+    # Requests that are sent together may arrive in any order.
+    return failed_at is not None and served_at > failed_at + TUNING.jitter
 
 
 @dataclass(slots=True)
@@ -86,7 +87,7 @@ class Attribution:
         is_plain = answer.names_the_rate and answer.retry_after is not None
         if is_plain or attempt.is_control or answer.cause == self.limiter:
             return True
-        if attempt.failed_at is not None and self.served_at <= attempt.failed_at:
+        if attempt.failed_at is not None and not is_repeat(attempt.failed_at, self.served_at):
             return not self.is_an_answer(answer)  # Nothing was served since this page last failed.
         return not (self.pages or self.is_ordinary_error(answer))
 

@@ -40,6 +40,8 @@ from scrapy_pushback.protocol.verdict import FAILURES, Answer, Verdict
 # Seconds. Even a burst is spaced a little, so that a refusal is known before many more have gone.
 _BURST_GAP = 0.02
 _PAUSE_IN_DOUBT = 1.0
+# A page that is refused this often while others are served is at fault, whatever the fit says.
+_MOST_REPEATS = 8
 # Seconds for which a load waits for the answer to another.
 _ANSWER_TIME = 1.0
 
@@ -218,7 +220,9 @@ class Controller:
         is_in_a_bad_run = answer.cause == attribution.bad_pages
         self._log(attempt, answer, now)
         is_the_page = is_in_a_bad_run or attribution.is_the_page(attempt, answer)
-        if is_the_page and not (attempt.is_control or self._is_over_the_limit(answer, now)):
+        if is_the_page and not (
+            attempt.is_control or self._is_over_the_limit(attempt, answer, now)
+        ):
             self._page_failed(attempt, answer, reaction)
             return AtFault.PAGE
         if episode:
@@ -227,15 +231,18 @@ class Controller:
         elif not (is_fresh or attribution.is_an_answer(answer)):
             return AtFault.UNCLEAR
         elif fit := self._suspicion(attempt, answer, now):
-            if fit.blame > 0.5 and attribution.is_limiters(answer):
+            # A retry keeps its failure, or a bad page could pass for a limit for ever.
+            is_first = attempt.failed_at is None
+            if is_first and fit.blame > 0.5 and attribution.is_limiters(answer):
                 reaction.failed_with = ""
             return self._back_off(attempt, fit, now, reaction)
         self._back_off_mildly(attempt, answer, reaction)
         return AtFault.CHANCE
 
-    def _is_over_the_limit(self, answer: Answer, now: float) -> bool:
+    def _is_over_the_limit(self, attempt: Attempt, answer: Answer, now: float) -> bool:
         """A limiter may well refuse one page twice, as retries come in the same order again."""
-        return self.attribution.is_limiters(answer) and self._fit(answer, now).refusal > 0.5
+        is_plausible = self.attribution.is_limiters(answer) and attempt.repeats < _MOST_REPEATS
+        return is_plausible and self._fit(answer, now).refusal > 0.5
 
     def _page_failed(self, attempt: Attempt, answer: Answer, reaction: Reaction) -> None:
         # A limiter counts a bad page like any other, as it did the last time. But one refusal that

@@ -143,10 +143,11 @@ class Guess:
         # The first surprise is only the risk that every guess takes, so it counts half.
         if self.surprises > 0.5:
             limiter, chance = self.ladder[0]
-            # A limit that was likely does not give way to a faster one for being too fast.
-            is_kept = old.confidence > 0.5 and old.limiter.kind is Kind.BUCKET
-            slowest = old.limiter if is_kept and old.limiter.gap > limiter.gap else limiter
-            slower = slowest.scaled(TUNING.margin ** (self.surprises - 0.5), now)
+            slower = limiter.scaled(TUNING.margin ** (self.surprises - 0.5), now)
+            # A bucket that was likely does not give way to a faster one for being too fast.
+            if old.confidence > 0.5 and old.limiter.kind is Kind.BUCKET:
+                former = old.limiter.scaled(TUNING.margin if old.climbs >= 0 else 1.0, now)
+                slower = max(slower, former, key=lambda each: each.gap)
             if slower.gap > limiter.gap:
                 self.ladder.insert(0, Rung(slower, chance * (1 + _ODDS_ABOVE_A_MARGIN)))
                 self.climbs = -1

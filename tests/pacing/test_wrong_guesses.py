@@ -9,7 +9,7 @@ from scrapy.pipelines.files import FilesPipeline
 
 from tests.support.crawling import Recorder, crawl
 from tests.support.models import CAPTCHA, Bucket, Flaky, Outage, SlidingWindow, behind
-from tests.support.score import BUDGET, World, pages, score
+from tests.support.score import BUDGET, CaptchaAware, World, pages, score
 from tests.support.site import RESET, Reply, redirect
 from tests.support.virtual import Web
 from tests.support.virtual_network import REFUSED
@@ -85,15 +85,11 @@ async def test_a_cdns_copies_say_nothing_of_the_limit_behind_it(web, refusal):
     origin = behind(SlidingWindow(20, 10, refusal=refusal), latency=0.2)
     is_cached = {number: random.random() < 0.5 for number in range(400)}
 
-    class Wary(Recorder):
-        def is_blocked(self, response):
-            return response.text == CAPTCHA.body
-
     site = web.serve(
         lambda hit: Reply(headers={"Age": 99}) if is_cached[number_of(hit)] else origin(hit),
         host=HOST,
     )
-    spider = await crawl(site.urls(400), Wary, **BUDGET)
+    spider = await crawl(site.urls(400), CaptchaAware, **BUDGET)
     assert len(spider.responses) == 400
     assert spider.seconds < 200 / 2 / 0.6
 
@@ -181,3 +177,13 @@ def test_after_any_trouble_the_pace_comes_back(seed):
         web.run(crawl(site.urls(16), Endless, **BUDGET))
     served = sum(bound <= hit.elapsed < bound + watched for hit in site.pages)
     assert served >= 0.9 * watched * 4 / latency
+
+
+async def test_a_page_that_always_refreshes_to_a_captcha_is_given_up(web):
+    limited = behind(Bucket(2, 4, CAPTCHA))
+    refresh = '<meta http-equiv="refresh" content="0; url=/captcha">'
+    replies = {"/11": refresh, "/captcha": CAPTCHA}
+    site = web.serve(lambda hit: replies.get(hit.path) or limited(hit), host=HOST)
+    spider = await crawl(site.urls(40), CaptchaAware, stop_after=3600)
+    assert (len(spider.responses), len(spider.errors)) == (39, 1)
+    assert site.paths.count("/11") < 40

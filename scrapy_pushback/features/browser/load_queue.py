@@ -35,16 +35,16 @@ _PAGES_REMEMBERED = 3
 _LOADS_REMEMBERED = 1000
 
 
-class Kind(str, Enum):
+class LoadKind(str, Enum):
     DATA = "data"
     """An XHR or a fetch, without which the page is incomplete."""
     ASSET = "asset"
 
 
-Need = tuple[Route, Kind]
+Need = tuple[Route, LoadKind]
 
 
-class Page(Protocol):
+class OpenPage(Protocol):
     deadline: float
     """None of its loads waits beyond this time."""
     cost: Counter[Need]
@@ -61,8 +61,8 @@ class Page(Protocol):
 @dataclass(eq=False)
 class Load:
     download: Download
-    page: Page
-    kind: Kind
+    page: OpenPage
+    kind: LoadKind
     endpoint: Endpoint
     is_urgent: bool
     """The page's content depends on it, so it goes before images."""
@@ -87,11 +87,11 @@ class Load:
 class LoadQueue:
     loads: Loads
     endpoints: Endpoints = field(default_factory=Endpoints)
-    limited: dict[Kind, Endpoint] = field(default_factory=dict)
+    limited: dict[LoadKind, Endpoint] = field(default_factory=dict)
     """The kinds of load that learned limits bind, each with the endpoint that was first refused."""
-    pages: list[Page] = field(default_factory=list)
+    pages: list[OpenPage] = field(default_factory=list)
     """The pages that have their permit, in the order in which they got it."""
-    next_pages: dict[Page, float] = field(default_factory=dict)
+    next_pages: dict[OpenPage, float] = field(default_factory=dict)
     """The pages that wait for one, each with the seconds that its loads may wait."""
     accepted: int = 0
     """The loads that were accepted since one was refused."""
@@ -101,7 +101,7 @@ class LoadQueue:
     """The running mean of the seconds that a load is open."""
     _last_sent: float = 0.0
     _has_warned: bool = False
-    _unlogged: deque[tuple[Kind, Route, float]] = field(
+    _unlogged: deque[tuple[LoadKind, Route, float]] = field(
         default_factory=lambda: deque(maxlen=_LOADS_REMEMBERED)
     )
     """When the loads of other kinds were sent. They show where a limit lies, once it is met."""
@@ -128,12 +128,12 @@ class LoadQueue:
         self.keeps_pages_until = max(self.keeps_pages_until, due)
         return due
 
-    def page_began(self, page: Page) -> None:
+    def page_began(self, page: OpenPage) -> None:
         self.next_pages.pop(page, None)
         if page not in self.pages:
             self.pages.append(page)
 
-    def departure_due(self, page: Page) -> float:
+    def departure_due(self, page: OpenPage) -> float:
         """Return when a page that has its permit may navigate. A limit may have shown since."""
         ahead = self._still_to_load(self.pages[: self.pages.index(page)])
         return self._due(ahead, self._unanswered(clock.now()))
@@ -143,7 +143,7 @@ class LoadQueue:
         now = clock.now()
         await asyncio.sleep(self.loads.book_turn(download, self._unanswered(now)) - now)
 
-    def page_ended(self, page: Page, *, is_whole: bool) -> None:
+    def page_ended(self, page: OpenPage, *, is_whole: bool) -> None:
         self.next_pages.pop(page, None)
         self.pages = [each for each in self.pages if each is not page]
         if is_whole:
@@ -153,7 +153,7 @@ class LoadQueue:
     def _usual_cost(self) -> Counter[Need]:
         return max(self._costs, key=Counter.total, default=Counter())
 
-    def _still_to_load(self, pages: list[Page]) -> Counter[Need]:
+    def _still_to_load(self, pages: list[OpenPage]) -> Counter[Need]:
         usual = self._usual_cost()
         waiting = Counter(load.need for load in self._waiting)
         return sum((usual - page.cost for page in pages), waiting)
@@ -171,7 +171,7 @@ class LoadQueue:
         for other in self._open:
             other.is_stale = True
         # A limiter that counts static files counts the site's API too.
-        kinds = {load.kind, Kind.DATA} - self.limited.keys()
+        kinds = {load.kind, LoadKind.DATA} - self.limited.keys()
         self.limited |= dict.fromkeys(kinds, load.endpoint)
         for each in [each for each in self._unlogged if each[0] in kinds]:
             self._unlogged.remove(each)
@@ -237,12 +237,12 @@ class LoadQueue:
                 return
             self._send(load, now, is_early=is_held or is_in_vain)
 
-    def _stop_waiting(self, page: Page, now: float) -> None:
+    def _stop_waiting(self, page: OpenPage, now: float) -> None:
         if not self._yields(page):
             for load in self._waiting_of(page):
                 self._send(load, now, is_early=self._limits_due(load, now) > now)
 
-    def _yields(self, page: Page) -> bool:
+    def _yields(self, page: OpenPage) -> bool:
         """Call off a page that is out of time, if it would have had enough on its own."""
         waiting = self._waiting_of(page)
         if not (self.limited and page.turns_lost >= len(waiting) and page.call_off()):
@@ -251,7 +251,7 @@ class LoadQueue:
             self.remove(load)
         return True
 
-    def _waiting_of(self, page: Page) -> list[Load]:
+    def _waiting_of(self, page: OpenPage) -> list[Load]:
         return [load for load in self._waiting if load.page is page]
 
     def _serve_again(self) -> None:

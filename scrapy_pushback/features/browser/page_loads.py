@@ -19,7 +19,7 @@ from scrapy_pushback.core.gate.answers import UNRELATED, is_cdn_copy
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.learning.owner import may_be_a_limit
 from scrapy_pushback.core.scopes.route import host_in
-from scrapy_pushback.features.browser.load_queue import Kind, Load, LoadQueue, Need
+from scrapy_pushback.features.browser.load_queue import Load, LoadKind, LoadQueue, Need
 from scrapy_pushback.features.transport import transport_of
 from scrapy_pushback.protocol.masking import mask_url
 from scrapy_pushback.protocol.verdict import REFUSALS, Answer, Verdict
@@ -89,7 +89,7 @@ class PageLoads:
             return
         self._queue.add(load)
         if load.turn is not None:
-            if load.kind is Kind.DATA:
+            if load.kind is LoadKind.DATA:
                 self._late_data.add(sent)
             self._count_waiting(1)
             try:
@@ -136,7 +136,7 @@ class PageLoads:
         """A load has been read to its end, has failed, or was cancelled."""
         if load := self._loads.pop(sent, None):
             is_waiting = not load.download.sent
-            self.has_given_up |= is_waiting and load.kind is Kind.DATA
+            self.has_given_up |= is_waiting and load.kind is LoadKind.DATA
             self._queue.remove(load)
             if not is_waiting:
                 self._count(load, UNRELATED)
@@ -172,7 +172,7 @@ class PageLoads:
         if host_in(sent.url) not in self.hosts:
             return None
         download = self._queue.loads.describe(self._download, sent.url)
-        kind = Kind.DATA if sent.resource_type in _DATA else Kind.ASSET
+        kind = LoadKind.DATA if sent.resource_type in _DATA else LoadKind.ASSET
         endpoint = self._queue.endpoints.get(kind, urlparse_cached(download.request).path)
         load = Load(download, self, kind, endpoint, sent.resource_type in _URGENT)
         self.cost[load.need] += 1
@@ -199,7 +199,7 @@ class PageLoads:
             self._count(load, UNRELATED)
             return
         is_worth_a_wait = (answer.retry_after or 0.0) <= limits.max_wait
-        if load.kind is Kind.DATA and is_worth_a_wait:
+        if load.kind is LoadKind.DATA and is_worth_a_wait:
             self.refused[url] = answer
             self._changed()
         # The wait may be this endpoint's alone. If it is not, the next page will be told so.
@@ -224,7 +224,7 @@ class PageLoads:
         binding = transport_of(self._download).binding
         if binding and binding.pool_proxy:
             return False
-        has_changed = load.kind is Kind.DATA and load.endpoint.own.was_served
+        has_changed = load.kind is LoadKind.DATA and load.endpoint.own.was_served
         return has_changed or is_limiters or answer.cause == "challenge"
 
     def _was_found_broken(self, load: Load, answer: Answer) -> None:
