@@ -35,8 +35,7 @@ _OFTEN, _SURE = 0.05, 0.9
 
 def is_repeat(failed_at: float | None, served_at: float) -> bool:
     """Whether a page has failed again although a request sent since its last try was served."""
-    # Requests that are sent together may arrive in any order.
-    return failed_at is not None and served_at > failed_at + TUNING.jitter
+    return failed_at is not None and served_at > failed_at
 
 
 @dataclass(slots=True)

@@ -220,9 +220,8 @@ class Controller:
         is_in_a_bad_run = answer.cause == attribution.bad_pages
         self._log(attempt, answer, now)
         is_the_page = is_in_a_bad_run or attribution.is_the_page(attempt, answer)
-        if is_the_page and not (
-            attempt.is_control or self._is_over_the_limit(attempt, answer, now)
-        ):
+        is_the_page &= not attempt.is_control
+        if is_the_page and not self._is_over_the_limit(attempt, answer, now):
             self._page_failed(attempt, answer, reaction)
             return AtFault.PAGE
         if episode:
@@ -316,7 +315,7 @@ class Controller:
             self._log(attempt, answer, now)
             self.wants_control, episode.answer = True, answer
             return AtFault.UNCLEAR
-        elif (is_other or not episode.control_failed) and attribution.is_the_page(attempt, answer):
+        elif (is_other or not episode.is_proven) and attribution.is_the_page(attempt, answer):
             self.learned.discard(attempt)
             self.wants_control = self.limits.backoff
             return AtFault.PAGE

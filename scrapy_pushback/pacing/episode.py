@@ -59,6 +59,11 @@ class Episode:
         """Whether more has failed than a bad page or two would account for."""
         return self.control_failed or self.pages >= SEVERAL
 
+    @property
+    def is_proven(self) -> bool:
+        """Whether it shows more than the earlier failures of a page do."""
+        return self.control_failed or min(self.failed_tries, self.pages) >= SEVERAL
+
     def count_page(self, attempt: Attempt) -> None:
         is_new = attempt.failed_at is None or attempt.failed_at < self.began
         self.pages += is_new and not attempt.is_control

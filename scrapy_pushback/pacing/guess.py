@@ -137,11 +137,12 @@ class Guess:
         """Take the place of a guess that was refused."""
         is_sure = old.is_sure and old.limiter.kind is not Kind.CONNECTIONS
         self.former_gap = min(old.former_gap, old.limiter.gap) if is_sure else old.former_gap
-        self.surprises = _FADING * old.surprises + (not was_tested and old.climbs <= 0)
+        is_a_surprise = not was_tested and old.climbs <= 0
+        self.surprises = _FADING * old.surprises + is_a_surprise
         self.confirmations = (old.confirmations + was_tested) * self.limiter.is_like(old.limiter)
         # Go slower than the fit says, if the site has lately refused what such fits allowed.
         # The first surprise is only the risk that every guess takes, so it counts half.
-        if self.surprises > 0.5:
+        if is_a_surprise:
             limiter, chance = self.ladder[0]
             slower = limiter.scaled(TUNING.margin ** (self.surprises - 0.5), now)
             # A bucket that was likely does not give way to a faster one for being too fast.
@@ -162,7 +163,7 @@ class Guess:
 
     def due(self, log: Log, requests: int = 1) -> float:
         limiter = self.limiter
-        due = limiter.due(log, self.signature, requests)
+        due = allowed = limiter.due(log, self.signature, requests)
         if limiter.kind is Kind.BUCKET:
             # A bucket that surprises us may have other users, so some tokens are left for them.
             due += min(self.surprises, (limiter.size - 1) / 2) * limiter.gap
@@ -173,7 +174,7 @@ class Guess:
             return due
         rungs = self.ladder[1 : None if is_dear else 2]
         faster = max(rung.limiter.due(log, self.signature, requests) for rung in rungs)
-        due = min(due, max(self.retest_at, faster))
+        due = min(due, max(self.retest_at, min(allowed, faster)))
         return max(due, faster) if is_dear else due
 
     def cap(self, now: float) -> float:
@@ -197,6 +198,7 @@ class Guess:
     def climb(self, now: float) -> None:
         del self.ladder[0]
         self.climbs, self.confirmations = self.climbs + 1, 0
+        self.surprises *= _FADING
         if self.closed_for > self.limiter.seconds:
             self.penalty = max(self.penalty, self.closed_for)
         if self.limiter.kind is not Kind.NONE:

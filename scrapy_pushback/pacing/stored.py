@@ -197,6 +197,7 @@ RUNNING: Fields = {
         "controller",
         backoff_gap=NUMBER,
         paused_at=TIME,
+        answered_at=TIME,
         wants_control=FLAG,
         queue=_as_row(
             ServerQueue,
