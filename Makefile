@@ -26,7 +26,7 @@ bench: $(VENV)/.base
 
 # The part of `bench` that runs on a virtual clock, and so needs no server or quiet machine.
 bench-virtual: $(VENV)/.base
-	$(BIN)/python -m benchmarks --parts virtual $(ARGS)
+	$(BIN)/python -m benchmarks --parts virtual generated $(ARGS)
 
 # Puts the last results in the manual, the README and the chart.
 bench-docs: $(VENV)/.base

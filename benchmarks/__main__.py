@@ -7,7 +7,16 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import chart, costs, crawls, limiter_programs, modelled, publishing, tables
+from benchmarks import (
+    chart,
+    costs,
+    crawls,
+    generated,
+    limiter_programs,
+    modelled,
+    publishing,
+    tables,
+)
 from benchmarks.processes import CRAWLERS, python_for
 from benchmarks.results import DIRECTORY, Results
 from benchmarks.sites import GROUPS, SITES
@@ -22,6 +31,7 @@ PARTS = {
     "exit": costs.measure_exit,
     "scopes": modelled.measure_scopes,
     "virtual": modelled.measure_worlds,
+    "generated": generated.measure_generated,
 }
 PARTS_WITH_PEERS = {"limits", "five-hosts"}
 
@@ -44,6 +54,8 @@ def parse_options() -> argparse.Namespace:
     add("--at-once", type=positive, help="the most timed crawls side by side")
     add("--together", action="store_true", help="run the crawlers side by side, not in turn")
     add("--seeds", type=int, nargs="+", default=[1, 2, 3], help="of the virtual crawls")
+    add("--generated", type=positive, default=100, help="sites of each kind to generate")
+    add("--first-seed", type=int, default=0, help="of the generated sites")
     add("--processes", type=positive, help="for the virtual crawls; by default one a core")
     add("--repeats", type=positive, default=3, help="runs of each cpu and exit measure")
     add(

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from benchmarks.costs import SCALING_HOSTS
+from benchmarks.generated import KINDS
 from benchmarks.modelled import PATTERNS, SLOTS, THROTTLES
 from benchmarks.processes import CRAWLERS
 from benchmarks.results import Results
@@ -48,6 +49,21 @@ def _virtual_cell(name: str, row: dict[str, float]) -> str:
     if row["lost"]:
         cell += f", **{row['lost']:,} of {row['pages']:,} lost**"
     return cell + f", {row['latency']:.2f} s a page" * (name == "small-server")
+
+
+def generated_table(results: Results) -> str:
+    stored, rows = [results.load("generated", crawler) for crawler in THROTTLES], []
+    for kind in KINDS:
+        if any(kind in each for each in stored):
+            rows.append(
+                [kind, *(_generated_cell(each[kind]) if kind in each else "" for each in stored)]
+            )
+    return as_markdown(["Generated sites", *(CRAWLERS[crawler] for crawler in THROTTLES)], rows)
+
+
+def _generated_cell(row: dict[str, float]) -> str:
+    figures = f"{row['speed']:.0%} ({row['tenth']:.0%}) / {row['refused']:.1%}"
+    return f"{figures}; {row['losing']} of {row['sites']} lose pages"
 
 
 def jobs_table(results: Results) -> str:
@@ -145,6 +161,7 @@ def setup_line(results: Results) -> str:
 
 
 TABLES = {
+    "generated": generated_table,
     "limits": limits_table,
     "virtual": virtual_table,
     "finite": finite_table,

@@ -59,6 +59,7 @@ _FINER_METERS = 11  # These lie around the rate that comes closest.
 _PHASES = 12
 # The phases are taken from so many moments.
 _MOMENTS = 60
+_SHORT_WINDOW = 5.0
 
 
 class Sample(NamedTuple):
@@ -257,7 +258,8 @@ def _phases(sample: Sample, seconds: float, named_wait: float) -> Iterator[tuple
         return
     moments = (start + doubt * (part - 0.01) / _MOMENTS for part in range(_MOMENTS, 0, -1))
     phases = [each for each in moments if all((each - at) % seconds <= gap for at, gap in spans)]
-    every = len(phases) // _PHASES + 1
+    # A short window is met so often that the answers pin its phase down closely.
+    every = 1 if seconds <= _SHORT_WINDOW else len(phases) // _PHASES + 1
     yield from ((phase, doubt / seconds / _MOMENTS * every) for phase in phases[::every])
 
 

@@ -187,3 +187,12 @@ async def test_a_page_that_always_refreshes_to_a_captcha_is_given_up(web):
     spider = await crawl(site.urls(40), CaptchaAware, stop_after=3600)
     assert (len(spider.responses), len(spider.errors)) == (39, 1)
     assert site.paths.count("/11") < 40
+
+
+@pytest.mark.parametrize("reply", [503, 502, RESET])
+async def test_an_outage_teaches_no_limit(web, reply):
+    world = World(pages(900), 900 / FREE, faults=[Outage(30, 150, reply)], latency=0.3)
+    result = await score(web, world)
+    reopened = next(hit.time for hit in result.site.pages if hit.elapsed >= 150)
+    assert sum(0 <= hit.time - reopened < 10 for hit in result.site.pages) >= 0.85 * 10 * FREE
+    assert not result.spider.decided("finding")
