@@ -15,7 +15,7 @@ from benchmarks.sites import SITES, Site
 from benchmarks.worlds import WORLDS
 
 LEAST_FIVE_HOSTS_SHARE = 0.85
-MOST_CPU_RATIO = 1.15
+MOST_CPU_RATIO = 1.10
 MOST_OBSERVING_RATIO = 1.10
 MOST_SCALING_RATIO = 1.2
 MOST_SCOPES_RATIO = 1.3

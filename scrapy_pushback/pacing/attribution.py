@@ -110,7 +110,7 @@ class Attribution:
         evidence = self.evidence(answer)
         if answer.verdict is Verdict.BLOCKED and evidence.passed and not evidence.is_lasting:
             share = max(share, _BLOCKS_IN_A_ROW)
-        failures = self.repeats(attempt, answer) + 1
+        failures = self.repeats(attempt, answer) * is_as_before + 1
         return bool(self.pages) and share**failures > TUNING.acceptable_loss
 
     def _passing_share(self, answer: Answer) -> float:

@@ -41,7 +41,7 @@ from scrapy_pushback.protocol.verdict import FAILURES, Answer, Verdict
 _BURST_GAP = 0.02
 _PAUSE_IN_DOUBT = 1.0
 # A page that is refused this often while others are served is at fault, whatever the fit says.
-_MOST_REPEATS = 8
+_MOST_REPEATS = 5
 # Seconds for which a load waits for the answer to another.
 _ANSWER_TIME = 1.0
 
@@ -69,8 +69,13 @@ class Controller:
         return min(self.learned.gap, self.limits.max_delay) if self.learned.guesses else 0.0
 
     @property
+    def latency_gap(self) -> float:
+        """A scope that only keeps a rate follows latency too, but only to back off from it."""
+        return 0.0 if self.limits.rate_only else self.latency.gap
+
+    @property
     def gap(self) -> float:
-        return max(self.latency.gap, self.backoff_gap, self.learned_gap)
+        return max(self.latency_gap, self.backoff_gap, self.learned_gap)
 
     @property
     def concurrency(self) -> int:
@@ -81,6 +86,8 @@ class Controller:
 
     def spacing(self, in_flight: int) -> float:
         """Return the least seconds since the last request. A learned limit may allow a burst."""
+        if self.limits.rate_only:
+            return self.backoff_gap
         return max(self.latency.spacing(in_flight, self.limits), self.backoff_gap)
 
     def due(self, last_send: float, in_flight: int) -> float:
@@ -94,7 +101,8 @@ class Controller:
     def due_for_loads(self, loads: int, unanswered: int, last_sent: float) -> float:
         """Return the same for the last of several loads, after some that are not logged yet."""
         learned = self.learned
-        if unanswered and (self.episode or (learned.guesses and unanswered >= learned.cap())):
+        cap = learned.cap(may_test=False) if learned.guesses else math.inf
+        if unanswered and (self.episode or unanswered >= cap):
             return max(self.paused_until, last_sent + _ANSWER_TIME)
         if self.episode or not learned.guesses:
             return max(self.paused_until, last_sent + self.backoff_gap * bool(self.episode))
@@ -108,7 +116,7 @@ class Controller:
 
     @property
     def _whole_gap(self) -> float:
-        return max(self.least_gap, self.gap)
+        return max(self._healthy_gap, self.backoff_gap)
 
     def answered(self, attempt: Attempt, answer: Answer, now: float) -> Reaction:
         reaction = Reaction()
@@ -201,10 +209,11 @@ class Controller:
             healthy = self._healthy_gap
             excess = (self.backoff_gap - healthy) / 2
             self.backoff_gap = healthy + excess if excess > healthy / 8 else 0.0
-        if self.limits.rate_only or not attempt.is_timed:
+        if not attempt.is_timed:
             return
         self.latency.follow(attempt, self.limits, self.concurrency, may_fall=is_fresh)
-        if attempt.in_flight and not attempt.hops and attempt.failed_at is None:
+        is_plain = attempt.in_flight and not attempt.hops and attempt.failed_at is None
+        if is_plain and not self.limits.rate_only:
             self.queue.follow(attempt, self.latency, now)
 
     # Failures
@@ -295,7 +304,8 @@ class Controller:
             raised = max(doubled, TUNING.mild_backoff * self.learned_gap)
             self.backoff_gap = min(raised, self.limits.max_delay)
             is_retry = attempt.failed_at is not None
-            self.wants_control = is_retry and not self.attribution.is_limiters(fit.answer)
+            is_believed = self.attribution.is_limiters(fit.answer) and not attempt.repeats
+            self.wants_control = is_retry and not is_believed
         self._plan_pause(episode, fit, now)
         return self._pause(episode, fit.answer, now, reaction)
 
@@ -309,6 +319,7 @@ class Controller:
             return self._fault_in(episode)
         # A host that refuses as its limiter does is believed for a while, without a control.
         is_believed = attribution.is_limiters(answer) and episode.failed_tries < SEVERAL
+        is_believed &= not attempt.repeats
         if attempt.is_control:
             episode.control_failed, episode.controls_passed = True, 0
         elif episode.controls_passed and not is_believed:

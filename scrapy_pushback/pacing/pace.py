@@ -118,7 +118,7 @@ class HostPace:
             "fixed_delay": self.limits.delay,
             "quota": self.quotas.gap(self.last_send) if self.quotas else 0.0,
             "learned_limit": self.controller.learned_gap,
-            "latency": self.controller.latency.gap,
+            "latency": self.controller.latency_gap,
             "backoff": self.controller.backoff_gap,
         }
 

@@ -7,10 +7,12 @@ package only when it is run itself, and no fault there can break another command
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from scrapy import Spider
 from scrapy.commands import ScrapyCommand
 from scrapy.exceptions import UsageError
 from scrapy.settings import BaseSettings
@@ -93,13 +95,15 @@ class Command(ScrapyCommand):
 
         if args[0] == "check":
             assert self.crawler_process
-            self.exitcode = cli.run_check(self.crawler_process, args[1], opts.spider)
+            settings = self.crawler_process.settings.copy()  # The check switches the stores off.
+            self.exitcode = cli.run_check(
+                self.crawler_process, args[1], opts.spider, partial(_places, settings)
+            )
         else:
             logs = [Path(arg) for arg in args[1:]]
             self.exitcode = cli.run_report(logs, opts.output, opts.host, opts.spider, opts.run)
 
     def _run_on_memory(self, args: list[str], spider: str | None) -> None:
-        from scrapy_pushback.core.config import is_set  # noqa: PLC0415
         from scrapy_pushback.core.storage.places import run_forget, run_hosts  # noqa: PLC0415
 
         assert self.settings is not None
@@ -109,12 +113,16 @@ class Command(ScrapyCommand):
             if spider not in loader.list():
                 raise UsageError(f"no spider is named {spider!r}; see `scrapy list`")
             loader.load(spider).update_settings(settings)
-        places = [
-            partial(_open_place, setting, settings)
-            for setting in _PLACES
-            if is_set(settings, setting)
-        ]
+        places = _places(settings)
         if args[0] == "hosts":
             self.exitcode = run_hosts(places)
         else:
             self.exitcode = run_forget(places, args[1])
+
+
+def _places(settings: BaseSettings, spider: type[Spider] | None = None) -> list[Callable[[], Any]]:
+    from scrapy_pushback.core.config import is_set  # noqa: PLC0415
+
+    if spider:
+        spider.update_settings(settings)
+    return [partial(_open_place, name, settings) for name in _PLACES if is_set(settings, name)]

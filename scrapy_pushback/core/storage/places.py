@@ -77,6 +77,17 @@ def run_hosts(places: Sequence[Callable[[], Place]]) -> int:
     return _in_each(places, show)
 
 
+def remembered_of(places: Sequence[Callable[[], Place]], host: str) -> Iterator[str]:
+    """Yield the lines that `hosts` has for one host, or why a place can't be read."""
+    for place in places:
+        try:
+            entries = [each for each in place().entries() if host_of(each[1]) == host]
+        except ValueError as error:
+            yield f"unknown: {error}"
+        else:
+            yield from describe(entries, clock.now())
+
+
 def run_forget(places: Sequence[Callable[[], Place]], typed: str) -> int:
     host, counts = _host_in(typed), []
     # A name as `hosts` prints it stands for that scope alone.

@@ -12,9 +12,9 @@ from scrapy.http import Response
 from scrapy.utils.defer import deferred_from_coro, ensure_awaitable
 from twisted.internet.defer import Deferred
 
-from scrapy_pushback.core.ledger.block_redirects import redirect_target
 from scrapy_pushback.core.observation import Observation
 from scrapy_pushback.core.public.spider_hooks import AskSpider, IsBlocked
+from scrapy_pushback.core.request.redirects import redirect_target
 from scrapy_pushback.protocol.verdict import Answer
 
 

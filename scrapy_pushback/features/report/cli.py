@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sqlite3
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from scrapy.utils.spider import spidercls_for_request
 
 from scrapy_pushback.core.scopes.names import host_of
 from scrapy_pushback.core.scopes.route import UNPACED, route_of
+from scrapy_pushback.core.storage.places import Place, remembered_of
 from scrapy_pushback.features.report.check import Check, settings_for_check
 from scrapy_pushback.features.report.history import History
 from scrapy_pushback.features.report.log_file import NEXT_FILE, BadLog, read_log
@@ -52,7 +53,12 @@ def run_report(
     return _FAILED if problems else 0
 
 
-def run_check(process: CrawlerProcessBase, url: str, spider_name: str | None) -> int:
+def run_check(
+    process: CrawlerProcessBase,
+    url: str,
+    spider_name: str | None,
+    places_for: Callable[[type[Spider]], Sequence[Callable[[], Place]]],
+) -> int:
     request = _request_for(url)
     spider = _project_spider(process, request, spider_name)
     process.settings = settings_for_check(process.settings, spider)
@@ -62,7 +68,8 @@ def run_check(process: CrawlerProcessBase, url: str, spider_name: str | None) ->
     check = crawler.spider
     if not isinstance(check, Check) or crawler.engine is None:
         return _FAILED  # Scrapy has logged why.
-    for label, finding in check.findings():
+    remembered = remembered_of(places_for(spider), route_of(request).host)
+    for label, finding in (*check.findings(), *(("Remembered", line) for line in remembered)):
         print(f"{label + ':':13}{printable(finding)}")
     return {True: 0, False: _FORBIDDEN, None: _FAILED}[check.is_allowed]
 

@@ -1,11 +1,14 @@
 """Limiters that belong to several hosts, or to a part of one."""
 
 import random
+import time
 
 import pytest
 
-from tests.support.models import CAPTCHA, Bucket, Each
-from tests.support.score import World, pages, score
+from tests.support.crawling import Recorder, crawl
+from tests.support.models import CAPTCHA, Bucket, Each, behind
+from tests.support.score import BUDGET, World, pages, score
+from tests.support.site import gaps
 
 pytestmark = pytest.mark.virtual
 
@@ -78,3 +81,23 @@ async def test_a_limited_section_does_not_slow_the_rest_of_its_site(web):
     assert (found.host, result.lost) == ("shop.example.com [path /en/search]", 0)
     assert max(hit.elapsed for hit in result.site.pages if "book" in hit.path) < 60
     assert result.refused <= 0.03
+
+
+async def test_a_dissolved_group_gives_its_members_their_own_limits_back(web):
+    limiter = Bucket(1, 3)
+    own = web.serve(behind(limiter), host="own.shop.example")
+    web.serve(lambda hit: 429 if hit.number <= 3 else None, host="*.shop.example")
+
+    class Wandering(Recorder):
+        def parse(self, response):
+            super().parse(response)
+            if len(self.responses) == 60:
+                limiter.tokens = -1  # Its refusal falls together with those of the others.
+                yield from map(self.request, spread(subdomains(3), 400))
+
+    spider = await crawl(own.urls(220), Wandering, **BUDGET | {"ROBOTSTXT_OBEY": False})
+    formed, dissolved, *_ = spider.decided("scope")
+    assert (formed.cause, dissolved.cause) == ("shared_limit", "own_limit")
+    ended = dissolved.time - time.time() + time.monotonic()
+    assert dissolved.reason.startswith("only own.shop.example is refused")
+    assert min(gaps([hit for hit in own.pages if hit.time > ended][:4])) > 0.5

@@ -1,9 +1,13 @@
 """`scrapy pushback check`."""
 
+import time
+
 import pytest
 
-from tests.support.crawling import QUIET
+from tests.support.crawling import QUIET, crawl
+from tests.support.models import FixedWindow, behind
 from tests.support.site import Reply, redirect
+from tests.support.virtual import Web
 
 ROBOTS = """\
 User-agent: other
@@ -70,6 +74,18 @@ def test_it_uses_the_projects_settings_and_touches_nothing(serve, check, tmp_pat
     assert site.hits[1].headers["User-Agent"] == "ShelfBot/1.0"
     assert [hit.path for hit in site.hits] == ["/robots.txt"] * 2
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_it_gives_the_limit_that_an_earlier_crawl_learned(serve, check, tmp_path):
+    site, state = serve(robots=""), str(tmp_path / "state.sqlite3")
+    now = time.time()
+    with Web() as web:
+        web.clock.jump(now - 3600 - time.time())
+        web.clock.restart()
+        limited = web.serve(behind(FixedWindow(30, 60)), host=site.host)
+        web.run(crawl(limited.urls(130), PUSHBACK_STATE=state, AUTOTHROTTLE_MAX_DELAY=60))
+    _, found = check(site.url("/"), "--set", f"PUSHBACK_STATE={state}")
+    assert f'PUSHBACK_LIMITS = {{"{site.host}": "30/minute"}}' in found["Remembered"]
 
 
 PARTS = """
