@@ -137,6 +137,11 @@ class Attribution:
     def is_limiters(self, answer: Answer) -> bool:
         return answer.cause == self.limiter or answer.names_the_rate
 
+    def is_believed(self, attempt: Attempt, answer: Answer) -> bool:
+        """Whether a failure looks like the limiter's, and nothing points to its page."""
+        is_suspect = attempt.repeats or self.evidence(answer).is_lasting
+        return self.is_limiters(answer) and not is_suspect
+
     def is_ordinary_error(self, answer: Answer) -> bool:
         return answer.verdict is Verdict.ERROR and answer.cause != self.limiter
 

@@ -156,8 +156,7 @@ class Controller:
         """End an episode whose failures say nothing about the host."""
         self.episode, self.wants_control, self.backoff_gap = None, False, 0.0
         self.attribution.found_bad_pages(episode.answer)
-        if not episode.answer.names_the_rate:
-            self.learned.log.excuse(episode.began)
+        self.learned.log.excuse(episode.began, is_sure=not episode.answer.names_the_rate)
 
     def _log(self, attempt: Attempt, failure: Answer | None, now: float) -> None:
         learned = self.learned
@@ -228,9 +227,7 @@ class Controller:
             return fault
         is_in_a_bad_run = answer.cause == attribution.bad_pages
         self._log(attempt, answer, now)
-        is_the_page = is_in_a_bad_run or attribution.is_the_page(attempt, answer)
-        is_the_page &= not attempt.is_control
-        if is_the_page and not self._is_over_the_limit(attempt, answer, now):
+        if not attempt.is_control and (is_in_a_bad_run or self._is_the_page(attempt, answer, now)):
             self._page_failed(attempt, answer, reaction)
             return AtFault.PAGE
         if episode:
@@ -247,10 +244,12 @@ class Controller:
         self._back_off_mildly(attempt, answer, reaction)
         return AtFault.CHANCE
 
-    def _is_over_the_limit(self, attempt: Attempt, answer: Answer, now: float) -> bool:
+    def _is_the_page(self, attempt: Attempt, answer: Answer, now: float) -> bool:
         """A limiter may well refuse one page twice, as retries come in the same order again."""
-        is_plausible = self.attribution.is_limiters(answer) and attempt.repeats < _MOST_REPEATS
-        return is_plausible and self._fit(answer, now).refusal > 0.5
+        if not self.attribution.is_the_page(attempt, answer):
+            return False
+        may_be_refused = self.attribution.is_limiters(answer) and attempt.repeats < _MOST_REPEATS
+        return not (may_be_refused and self._fit(answer, now).refusal > 0.5)
 
     def _page_failed(self, attempt: Attempt, answer: Answer, reaction: Reaction) -> None:
         # A limiter counts a bad page like any other, as it did the last time. But one refusal that
@@ -259,6 +258,8 @@ class Controller:
             self.learned.log.settle(attempt.sent, attempt.in_flight)
             if attempt.failed_at is not None and attempt.failed_with == answer.cause:
                 self.learned.log.settle(attempt.failed_at, 1)
+        elif answer.cause == self.attribution.bad_pages:
+            self.learned.log.excuse(attempt.sent, is_sure=False)
         self.wants_control |= self.attribution.bad_run_needs_check() and self.limits.backoff
         self._back_off_mildly(attempt, answer, reaction)
 
@@ -304,8 +305,7 @@ class Controller:
             raised = max(doubled, TUNING.mild_backoff * self.learned_gap)
             self.backoff_gap = min(raised, self.limits.max_delay)
             is_retry = attempt.failed_at is not None
-            is_believed = self.attribution.is_limiters(fit.answer) and not attempt.repeats
-            self.wants_control = is_retry and not is_believed
+            self.wants_control = is_retry and not self.attribution.is_believed(attempt, fit.answer)
         self._plan_pause(episode, fit, now)
         return self._pause(episode, fit.answer, now, reaction)
 
@@ -318,8 +318,7 @@ class Controller:
             self._log(attempt, answer, now)
             return self._fault_in(episode)
         # A host that refuses as its limiter does is believed for a while, without a control.
-        is_believed = attribution.is_limiters(answer) and episode.failed_tries < SEVERAL
-        is_believed &= not attempt.repeats
+        is_believed = attribution.is_believed(attempt, answer) and episode.failed_tries < SEVERAL
         if attempt.is_control:
             episode.control_failed, episode.controls_passed = True, 0
         elif episode.controls_passed and not is_believed:

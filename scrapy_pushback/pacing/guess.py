@@ -97,6 +97,10 @@ class Guess:
             # of them, the sooner the next one comes, and the larger is its step.
             self.step = max(self.step, TUNING.smallest_step**2 ** min(climbs, _MOST_DOUBLINGS))
             ladder[1:] = [r for r in ladder[1:] if r.limiter.gap * self.step <= self.limiter.gap]
+        if self.is_sure and self.limiter.kind is Kind.BUCKET:
+            # One spare token lets a test pass, which is too little to show a far higher rate.
+            near = self.limiter.gap / _FIRST_STEP_TO_NO_LIMIT
+            ladder[1:] = [rung for rung in ladder[1:] if rung.limiter.gap > near]
         if len(ladder) == 1:
             ladder.append(self._make_up_a_rung(now))
         seconds, best = min((self._patience(ladder[n]), n) for n in range(1, len(ladder)))
@@ -197,7 +201,7 @@ class Guess:
 
     def climb(self, now: float) -> None:
         del self.ladder[0]
-        self.climbs, self.confirmations = self.climbs + 1, 0
+        self.climbs += 1
         self.surprises *= _FADING
         if self.closed_for > self.limiter.seconds:
             self.penalty = max(self.penalty, self.closed_for)

@@ -53,10 +53,13 @@ class Log:
         self._delete(slice(index, index + 1))
         return True
 
-    def excuse(self, since: float) -> None:
-        """Count the failures since then as accepted, since they were their pages' own."""
-        for index in range(bisect_left(self.times, since), len(self.times)):
-            self.outcomes[index] = min(self.outcomes[index], ACCEPTED)
+    def excuse(self, since: float, *, is_sure: bool = True) -> None:
+        """Count the failures since then as accepted, or in doubt leave them out."""
+        for index in reversed(range(bisect_left(self.times, since), len(self.times))):
+            if is_sure:
+                self.outcomes[index] = min(self.outcomes[index], ACCEPTED)
+            elif self.outcomes[index] > ACCEPTED:
+                self._delete(slice(index, index + 1))
 
     def merge_failures(self, since: float, signature: str) -> None:
         """Put all failures since then down to one cause, as when a ban answers in its own way."""
