@@ -67,7 +67,7 @@ class Guess:
     climbs: int = 0
     """Rungs above the one that the fit chose. A refusal up there is no surprise."""
     confirmations: int = 0
-    """Tests in a row that were refused, and after which the fit said the same again."""
+    """Tests in a row that were refused, and that left us as sure as before."""
     surprises: float = 0.0
     """A fading count of the refusals that came although the guess allowed the request."""
     former_gap: float = _NO_GAP
@@ -84,6 +84,10 @@ class Guess:
     def is_sure(self) -> bool:
         return self.confidence > _SURE
 
+    @property
+    def was_ever_sure(self) -> bool:
+        return self.is_sure or self.former_gap < _NO_GAP
+
     def begin(self, now: float) -> None:
         """Start to pace by the first rung, and choose which other to test, and when."""
         ladder, climbs = self.ladder, max(self.climbs, 0)
@@ -97,10 +101,6 @@ class Guess:
             # of them, the sooner the next one comes, and the larger is its step.
             self.step = max(self.step, TUNING.smallest_step**2 ** min(climbs, _MOST_DOUBLINGS))
             ladder[1:] = [r for r in ladder[1:] if r.limiter.gap * self.step <= self.limiter.gap]
-        if self.is_sure and self.limiter.kind is Kind.BUCKET:
-            # One spare token lets a test pass, which is too little to show a far higher rate.
-            near = self.limiter.gap / _FIRST_STEP_TO_NO_LIMIT
-            ladder[1:] = [rung for rung in ladder[1:] if rung.limiter.gap > near]
         if len(ladder) == 1:
             ladder.append(self._make_up_a_rung(now))
         seconds, best = min((self._patience(ladder[n]), n) for n in range(1, len(ladder)))
@@ -131,7 +131,7 @@ class Guess:
         faster = Limiter(Kind.NONE) if self.step > _LARGEST_STEP else limiter.scaled(self.step, now)
         odds = _ODDS_AFTER_A_CHANGE if self.is_above_the_top else self._odds_of_no_change
         if self.former_gap < limiter.gap / _FIRST_STEP_TO_NO_LIMIT:
-            odds = min(odds, _ODDS_AFTER_A_FALL)
+            odds = min(odds, _ODDS_AFTER_A_FALL * (1 + self.confirmations))
         # A whole request more may be a far larger step than was meant, and is as much less likely.
         odds *= (1 - faster.gap / limiter.gap) / (1 - 1 / self.step)
         self.step, self.is_above_the_top = self.step**2, True
@@ -139,23 +139,28 @@ class Guess:
 
     def succeed(self, old: Guess, now: float, *, was_tested: bool) -> None:
         """Take the place of a guess that was refused."""
-        is_sure = old.is_sure and old.limiter.kind is not Kind.CONNECTIONS
-        self.former_gap = min(old.former_gap, old.limiter.gap) if is_sure else old.former_gap
+        is_sure = self.is_sure and self.limiter.kind is not Kind.CONNECTIONS
+        self.former_gap = min(old.former_gap, self.limiter.gap) if is_sure else old.former_gap
         is_a_surprise = not was_tested and old.climbs <= 0
         self.surprises = _FADING * old.surprises + is_a_surprise
-        self.confirmations = (old.confirmations + was_tested) * self.limiter.is_like(old.limiter)
-        # Go slower than the fit says, if the site has lately refused what such fits allowed.
-        # The first surprise is only the risk that every guess takes, so it counts half.
+        if old.is_sure and self.is_sure:
+            self.confirmations = old.confirmations + (not is_a_surprise)
         if is_a_surprise:
-            limiter, chance = self.ladder[0]
-            slower = limiter.scaled(TUNING.margin ** (self.surprises - 0.5), now)
-            # A bucket that was likely does not give way to a faster one for being too fast.
-            if old.confidence > 0.5 and old.limiter.kind is Kind.BUCKET:
-                former = old.limiter.scaled(TUNING.margin if old.climbs >= 0 else 1.0, now)
-                slower = max(slower, former, key=lambda each: each.gap)
-            if slower.gap > limiter.gap:
-                self.ladder.insert(0, Rung(slower, chance * (1 + _ODDS_ABOVE_A_MARGIN)))
-                self.climbs = -1
+            self._add_a_margin(old, now)
+
+    def _add_a_margin(self, old: Guess, now: float) -> None:
+        """Go slower than the fit says, since the site has lately refused what such fits allowed."""
+        limiter, chance = self.ladder[0]
+        # The first surprise is only the risk that every guess takes, so it counts half.
+        slower = limiter.scaled(TUNING.margin ** (self.surprises - 0.5), now)
+        # A bucket that was likely does not give way to a faster one for being too fast.
+        if old.confidence > 0.5 and old.limiter.kind is Kind.BUCKET:
+            former = old.limiter.scaled(TUNING.margin if old.climbs >= 0 else 1.0, now)
+            slower = max(slower, former, key=lambda each: each.gap)
+        if slower.gap > limiter.gap:
+            self.ladder.insert(0, Rung(slower, chance * (1 + _ODDS_ABOVE_A_MARGIN)))
+            self.climbs = -1
+        self.confirmations = 0
 
     def count(self, now: float) -> None:
         for index, (limiter, _) in enumerate(self.ladder):

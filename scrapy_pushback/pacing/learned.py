@@ -82,12 +82,14 @@ class LearnedLimits:
         Two of them soon after a long calm show that the limit has fallen. What the host accepted
         before then would rule out the new one, so it is dropped from the log.
         """
+        if any(guess.climbs > 0 for guess in self.guesses):
+            return
         calm = self.log.count_since(self.surprised_at, "")
         if calm * _CALM_BEFORE_A_CHANGE < self.calm:
             limiters = (guess.limiter for guess in self.guesses)
             window = max((each.seconds for each in limiters if not each.kind.is_steady), default=0)
             self.log.drop_before(self.surprised_at - window)
-        self.surprised_at, self.calm = sent, calm * any(guess.is_sure for guess in self.guesses)
+        self.surprised_at, self.calm = sent, calm * any(g.was_ever_sure for g in self.guesses)
 
     def adopt(self, fit: Fit, episode: Episode, reopened: float, now: float) -> bool:
         """Replace the guesses about a signature by a fit's. Return whether it found a limit."""

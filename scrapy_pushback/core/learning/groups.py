@@ -39,6 +39,8 @@ _TOGETHER = 2.0
 _SMALL_GROUP = 6
 # A trial passes after this many pages. Each one that fails makes the next four times rarer.
 _TRIAL_PAGES = 30
+# A trial spends the group's limit unseen, so it is only for a host that has had so many pages.
+_WORTH_A_TRIAL = 12
 _MOST_LISTED = 1000
 
 
@@ -220,18 +222,22 @@ class SiblingGroups:
             self._release(name, host, f"{host} is at another address, and leaves the group")
             return
         group.pages[host] += 1
-        if group.accepted >= group.next_trial and group.pages[host] >= LEAST_REFUSALS:
+        if group.accepted >= group.next_trial and group.pages[host] >= _WORTH_A_TRIAL:
             del group.pages[host]
             self._trials.pop(group.on_trial, None)  # It has run out of pages, and stays outside.
             group.on_trial, group.trial_pages, self._trials[host] = host, 0, name
             group.next_trial = group.accepted + 10 * group.trial_spacing
-            self._release(name, host, f"{host} was never refused, and is tried outside the group")
+            # Until it has passed, the trial is kept from other workers and from the next run.
+            self._router.apply_rule(f"group {name}", sorted({host, *(self._listed(name) or ())}))
+            reason = f"{host} was never refused, and is tried outside the group"
+            self._decisions.record(name, Step(Action.SCOPE, "own_limit", reason))
 
     def _trial_page(self, name: str) -> None:
         group = self._groups[name]
         group.trial_pages += 1
         if group.trial_pages >= _TRIAL_PAGES:
             del self._trials[group.on_trial]
+            self._list(name, set(self._listed(name) or ()))
             self._end_trial(group)
 
     def _fail_trial(self, host: str, download: Download) -> None:

@@ -1,14 +1,13 @@
 """Limiters that belong to several hosts, or to a part of one."""
 
 import random
-import time
 
 import pytest
 
+from scrapy_pushback.core.assembly import Core
 from tests.support.crawling import Recorder, crawl
 from tests.support.models import CAPTCHA, Bucket, Each, behind
 from tests.support.score import BUDGET, World, pages, score
-from tests.support.site import gaps
 
 pytestmark = pytest.mark.virtual
 
@@ -95,9 +94,10 @@ async def test_a_dissolved_group_gives_its_members_their_own_limits_back(web):
                 limiter.tokens = -1  # Its refusal falls together with those of the others.
                 yield from map(self.request, spread(subdomains(3), 400))
 
-    spider = await crawl(own.urls(220), Wandering, **BUDGET | {"ROBOTSTXT_OBEY": False})
-    formed, dissolved, *_ = spider.decided("scope")
-    assert (formed.cause, dissolved.cause) == ("shared_limit", "own_limit")
-    ended = dissolved.time - time.time() + time.monotonic()
-    assert dissolved.reason.startswith("only own.shop.example is refused")
-    assert min(gaps([hit for hit in own.pages if hit.time > ended][:4])) > 0.5
+        def _decided(self, decision):
+            if decision.action == "scope":
+                rates[decision.cause] = Core.of(self.crawler).scopes[own.host].learned_rate
+
+    rates = {}
+    await crawl(own.urls(220), Wandering, **BUDGET | {"ROBOTSTXT_OBEY": False})
+    assert rates == {"shared_limit": 0, "own_limit": pytest.approx(1, rel=0.3)}
