@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import inspect
 import traceback
+import warnings
 from collections.abc import Awaitable, Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any, Protocol
 
 from scrapy import Request
 from scrapy.core.scheduler import Scheduler
 from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.retry import get_retry_request
+from scrapy.exceptions import ScrapyDeprecationWarning
 from scrapy.http import Response
 
 from scrapy_pushback.adapter.engine import engine_of
@@ -95,20 +97,21 @@ def watch_retries_run_out(crawler: Crawler, ran_out: Callable[[Request], None]) 
     count a "max_reached". The request is then read from its frame.
     """
     stats: Any = crawler.stats
-    original = getattr(stats.inc_value, "__wrapped__", stats.inc_value)
+    # Scrapy's own wrapper only warns of the deprecated `spider`, so ours can stand in for it.
+    unchecked = getattr(stats.inc_value, "__wrapped__", stats.inc_value)
 
-    @wraps(original)
     def inc_value(key: str, *arguments: Any, **options: Any) -> Any:
         if str(key).endswith("/max_reached"):
             for frame, _ in traceback.walk_stack(inspect.currentframe()):
                 if frame.f_code is get_retry_request.__code__:
                     ran_out(frame.f_locals["request"])
-        return original(key, *arguments, **options)
+        if "spider" in options:
+            message = "The 'spider' argument of inc_value() is deprecated."
+            warnings.warn(message, ScrapyDeprecationWarning, stacklevel=2)
+        return unchecked(key, *arguments, **options)
 
-    # Scrapy's collector caches a wrapper that warns of a deprecated argument. It must make a new
-    # one around ours, or its warning would name this package and not the caller.
-    stats.inc_value = inc_value
-    vars(stats).pop("_cached_inc_value", None)
+    # Scrapy's collector keeps each method that has been called under a second name.
+    stats.inc_value = stats._cached_inc_value = inc_value
 
 
 def queued_requests(crawler: Crawler) -> int | None:

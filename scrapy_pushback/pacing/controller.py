@@ -79,7 +79,8 @@ class Controller:
 
     @property
     def concurrency(self) -> int:
-        allowed = min(self.limits.concurrency, self.queue.cap or self.limits.concurrency)
+        cap, most = self.queue.cap, self.limits.concurrency
+        allowed = cap if 0 < cap < most else most
         if not self.learned.guesses:
             return allowed
         return int(min(allowed, self.learned.cap(may_test=self.episode is None)))

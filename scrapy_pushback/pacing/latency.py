@@ -42,10 +42,9 @@ class LatencyDelay:
         The gap is a mean. After a quick page the next request may make up for time that slow
         pages have cost, provided that it keeps the open requests within the target.
         """
-        share_open = min(in_flight / limits.target_concurrency, 1.0)
         if in_flight + 1 > limits.target_concurrency:
             return self.gap
-        return max(self.gap - self.credit, self.gap * share_open)
+        return max(self.gap - self.credit, self.gap * in_flight / limits.target_concurrency)
 
     def raise_to(self, latency: float, limits: Limits) -> None:
         """Take a first page's latency even from an error, since there is no other yet."""

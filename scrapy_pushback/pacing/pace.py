@@ -188,11 +188,12 @@ class HostPace:
         controller = self.controller
         if self.probe or self.in_flight >= controller.concurrency:
             return math.inf
+        last_send = -math.inf if self.unresolved else self.last_send
         return max(
-            controller.due(-math.inf if self.unresolved else self.last_send, self.in_flight),
-            self.floor.due(self.limits.delay),
-            0.0 if self.unresolved else self.last_send + self.jittered_delay,
-            self.due_for_anyone(),
+            controller.due(last_send, self.in_flight),
+            self.floor.due(max(self.limits.delay, self.robots_delay)),
+            last_send + self.jittered_delay,
+            self.held_until,
             self.quotas.due(self.last_send, self.in_flight) if self.quotas else 0.0,
         )
 
