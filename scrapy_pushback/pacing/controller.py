@@ -29,6 +29,7 @@ from dataclasses import dataclass, field
 
 from scrapy_pushback.pacing.attribution import Attribution
 from scrapy_pushback.pacing.episode import CONTROLS_THAT_CLEAR_THE_HOST, SEVERAL, Episode
+from scrapy_pushback.pacing.failure_budget import PATIENCE_WITH_STRANGERS
 from scrapy_pushback.pacing.fit import Fit
 from scrapy_pushback.pacing.latency import LatencyDelay
 from scrapy_pushback.pacing.learned import LearnedLimits
@@ -338,7 +339,11 @@ class Controller:
         episode.other_failures += is_other
         if not attribution.pages:
             self._log(attempt, answer, now)
-            episode.double_pause(self.limits.max_delay)
+            # Such a host is soon given up, so until then each try should go to another page.
+            is_early = now - episode.began < PATIENCE_WITH_STRANGERS
+            self.wants_control |= is_early and self.limits.backoff and not is_believed
+            longest = PATIENCE_WITH_STRANGERS / 5 if is_early else math.inf
+            episode.double_pause(min(self.limits.max_delay, longest))
         elif is_other and episode.other_failures < SEVERAL:
             self._log(attempt, answer, now)  # It may be a stray error of a host that is open again.
             self.wants_control = False

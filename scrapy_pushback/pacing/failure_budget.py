@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+# Seconds after which a host that has never served a page is given up. A minute's window is over.
+PATIENCE_WITH_STRANGERS = 61.0
 # A host may name this many waits in a row before they count as time spent failing.
 _NAMED_WAITS = 3
 

@@ -195,7 +195,7 @@ class Fit:
         for candidate in self._candidates:
             if candidate.explains & ~settled or not candidate.explains:
                 strays = self._all & ~(settled | candidate.explains)
-                accepted = self._accepted - candidate.overloads
+                accepted = max(0, self._accepted - candidate.overloads)
                 # A limiter can't take the credit for strays that far outnumber its refusals.
                 is_limited = 2 * (self._all & ~strays).bit_count() >= max(strays.bit_count(), 3)
                 whole, lasting = likelihood(strays, accepted, is_limited)

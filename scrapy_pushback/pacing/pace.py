@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 
 from scrapy_pushback.pacing.controller import Controller
 from scrapy_pushback.pacing.episode import Episode
-from scrapy_pushback.pacing.failure_budget import FailureBudget
+from scrapy_pushback.pacing.failure_budget import PATIENCE_WITH_STRANGERS, FailureBudget
 from scrapy_pushback.pacing.findings import Finding, finding_of
 from scrapy_pushback.pacing.floor import Floor
 from scrapy_pushback.pacing.guess import Guess, Rung
@@ -49,8 +49,6 @@ _TRIES_AFTER_GIVING_UP = 3
 # A host whose limit we keep testing should not fill the log, so each time it takes this
 # many times more healthy answers before it counts as calm again.
 _FIRST_CALM, _CALM_GROWTH = 3, 8
-# Seconds after which a host that has never served a page is given up. A minute's window is over.
-_PATIENCE_WITH_STRANGERS = 61.0
 # A rate that was measured in passing is likely to be low, so its first test is this much faster.
 _STEP_ABOVE_A_SEED = 1.15
 _WHO_HOLDS = {"retry_after": "Retry-After", "operator": "PushbackThrottle.hold()"}
@@ -272,7 +270,7 @@ class HostPace:
             if self.pages and budget.only_slow_downs:
                 return limits.max_wait, "PUSHBACK_MAX_WAIT"
             if not (self.pages or budget.named_waits):
-                seconds = min(_PATIENCE_WITH_STRANGERS, limits.give_up_after)
+                seconds = min(PATIENCE_WITH_STRANGERS, limits.give_up_after)
                 return seconds, "no page was ever served; PUSHBACK_GIVE_UP_AFTER waits longer"
         return limits.give_up_after, "PUSHBACK_GIVE_UP_AFTER"
 
@@ -453,7 +451,7 @@ class HostPace:
     def seed(self, rate: float, signature: str, now: float) -> None:
         """Start from the requests a second that were measured to pass, such as a group's."""
         guess = Guess(
-            signature, [Rung(even_rate(1 / rate, now), 1.0)], trouble=_PATIENCE_WITH_STRANGERS
+            signature, [Rung(even_rate(1 / rate, now), 1.0)], trouble=PATIENCE_WITH_STRANGERS
         )
         guess.step, guess.is_above_the_top = _STEP_ABOVE_A_SEED, True
         self.controller.learned.assume(guess, now)

@@ -1,5 +1,6 @@
 import gc
 import math
+import random
 import tracemalloc
 
 import pytest
@@ -271,3 +272,18 @@ def test_retries_and_control_requests_keep_the_invariants(events):
         assert host.pace.gap <= 60
         if answer.status == 429 and answer.retry_after:
             assert host.pace.due() >= host.now + answer.retry_after
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_run_of_answers_breaks_the_fit(seed):
+    chance, host, attempts = random.Random(seed), Host(), []
+    failures = chance.sample([SLOW_DOWN, BLOCK, TIMEOUT, DEAD_LINK, wait(3)], 2)
+    share, pause = chance.random(), chance.choice([0, 0.001, 1, 100])
+    for _ in range(150):
+        if not attempts or (chance.random() < 0.5 and host.pace.due() < math.inf):
+            past = chance.choice([{}, {}, {"is_control": True}, {"failed_at": host.now - 5}])
+            attempts.append(host.send(**past))
+        else:
+            answer = chance.choice(failures) if chance.random() < share else OK
+            host.answer(attempts.pop(0), answer, latency=pause * chance.random())
+        assert attempts or host.pace.due() < math.inf
