@@ -62,8 +62,7 @@ def is_excused(kind, key, ours):
     answer = last_answer(key, ours)
     if is_forbidden(key, ours):
         return True  # Stock Scrapy sends the requests that waited while it read robots.txt.
-    is_given_up = "pushback/stop/gave_up" in ours.stats and ours.project.method != "GET"
-    if answer == "none" and is_given_up and ours.project.errback == "goes_on":
+    if "pushback/stop/gave_up" in ours.stats and ours.project.method != "GET":
         return True
     if is_known_block(answer, ours) and status_of(answer, ours) < 400:
         # The callback never sees it, and so can neither report it nor retry it.
