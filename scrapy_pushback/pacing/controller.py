@@ -342,8 +342,7 @@ class Controller:
             # Such a host is soon given up, so until then each try should go to another page.
             is_early = now - episode.began < PATIENCE_WITH_STRANGERS
             self.wants_control |= is_early and self.limits.backoff and not is_believed
-            longest = PATIENCE_WITH_STRANGERS / 5 if is_early else math.inf
-            episode.double_pause(min(self.limits.max_delay, longest))
+            episode.double_pause(self.limits.max_delay)
         elif is_other and episode.other_failures < SEVERAL:
             self._log(attempt, answer, now)  # It may be a stray error of a host that is open again.
             self.wants_control = False
