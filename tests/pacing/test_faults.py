@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import scrapy
 from scrapy import Request
 
 from scrapy_pushback import HostUnavailable
@@ -66,7 +67,13 @@ async def test_a_run_of_forbidden_pages_does_not_stall_the_others(web, settings,
     assert not (settings and result.spider.decided("control"))
 
 
-@pytest.mark.parametrize("first", [0, 20])
+SHUFFLED = pytest.mark.xfail(
+    scrapy.version_info < (2, 15),
+    reason="Its pipeline reorders the files, and scattered 403s at the end pass for a limit.",
+)
+
+
+@pytest.mark.parametrize("first", [0, pytest.param(20, marks=SHUFFLED)])
 async def test_missing_files_do_not_stall_a_media_pipeline(web, tmp_path, first):
     class Files(Recorder):
         def parse(self, response):

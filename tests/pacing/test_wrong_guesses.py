@@ -102,8 +102,10 @@ async def test_signed_links_are_followed_before_they_expire(web, tmp_path, as_fi
 
     class Files(Recorder):
         async def start(self):
-            for url in self.targets:
-                yield {"file_urls": [url]}
+            yield Request("data:,list")
+
+        def parse(self, response):
+            yield from ({"file_urls": [url]} for url in self.targets)
 
     files = web.serve(download, host="files.example.net", robots="")
     site = web.serve(

@@ -58,8 +58,9 @@ async def test_a_concurrency_that_the_spider_gives_scrapys_slot_is_kept(serve):
             self.crawler.engine.downloader.slots[response.meta["download_slot"]].concurrency = 1
 
     site = serve(Reply(delay=1))
-    await crawl(site.urls(8), Careful)
-    assert max(hit.open for hit in site.hits) == 1
+    await crawl(site.urls(16), Careful)
+    # Scrapy 2.14 runs a callback a moment late, by when a few more requests have gone.
+    assert max(hit.open for hit in site.hits[8:]) == 1
 
 
 @pytest.mark.filterwarnings("ignore::scrapy.exceptions.ScrapyDeprecationWarning")
