@@ -90,21 +90,21 @@ def wrap_handlers(
     handlers.download_request_async = partial(wrapper, handlers.download_request_async)
 
 
-def watch_retries_run_out(crawler: Crawler, ran_out: Callable[[Request], None]) -> None:
-    """Call back with each request for which `get_retry_request` returns None.
+def watch_retries(crawler: Crawler, wants_retry: Callable[[Request], None]) -> None:
+    """Call back with each request that `get_retry_request` is given.
 
     Its logger and its stats' prefix are the caller's choice, so all that it always does is to
-    count a "max_reached". The request is then read from its frame.
+    add to a "count" or a "max_reached". The request is then read from its frame.
     """
     stats: Any = crawler.stats
     # Scrapy's own wrapper only warns of the deprecated `spider`, so ours can stand in for it.
     unchecked = getattr(stats.inc_value, "__wrapped__", stats.inc_value)
 
     def inc_value(key: str, *arguments: Any, **options: Any) -> Any:
-        if str(key).endswith("/max_reached"):
+        if str(key).endswith(("/count", "/max_reached")):
             for frame, _ in traceback.walk_stack(inspect.currentframe()):
                 if frame.f_code is get_retry_request.__code__:
-                    ran_out(frame.f_locals["request"])
+                    wants_retry(frame.f_locals["request"])
         if "spider" in options:
             message = "The 'spider' argument of inc_value() is deprecated."
             warnings.warn(message, ScrapyDeprecationWarning, stacklevel=2)

@@ -194,6 +194,19 @@ async def test_a_callback_whose_retries_run_out_has_lost_its_page(serve, options
     assert spider.stats["pushback/requests/accepted"] == 6
 
 
+async def test_a_callback_that_drops_its_retry_has_lost_its_page(serve):
+    class Forgetful(Recorder):
+        def parse(self, response):
+            if response.text == "empty":
+                get_retry_request(response.request, spider=self)
+            else:
+                yield {"url": response.url}
+
+    site = serve(lambda hit: "empty" if hit.path == "/2" else None)
+    spider = await crawl(site.urls(4), Forgetful)
+    assert [decision.url for decision in spider.decided("lost")] == [site.url("/2")]
+
+
 @pytest.mark.parametrize("goes_on", [True, False])
 async def test_each_post_to_one_url_that_fails_is_a_loss(serve, goes_on):
     class Pages(Recorder):

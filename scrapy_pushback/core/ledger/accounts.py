@@ -25,7 +25,9 @@ from scrapy_pushback.core.ledger.endings import Entry, Loss, Outcome
 from scrapy_pushback.core.ledger.losses import LossRecord
 from scrapy_pushback.protocol.verdict import Verdict
 
-_RAN_OUT = Loss("retries", "the project's own code retried it until no retry was left")
+_NOT_RETRIED = Loss(
+    "retries", "the project's own code wanted a retry, but had none left or did not yield it"
+)
 
 
 class Accounts(ABC):
@@ -64,19 +66,19 @@ class Accounts(ABC):
             self._refused(entry, entry.result, Outcome.IGNORED)
         del self.entries[request]
         self._failed.pop(request, None)
-        if entry.has_run_out and entry.outcome is Outcome.DELIVERED:
-            entry.end(_RAN_OUT)
+        if entry.wants_retry and entry.outcome is Outcome.DELIVERED:
+            entry.end(_NOT_RETRIED)
         self._close(entry)
 
-    def ran_out(self, request: Request) -> None:
-        """Note that `get_retry_request` has found no retry left for a request, or for a copy."""
+    def wants_retry(self, request: Request) -> None:
+        """Note that `get_retry_request` was given a request or its copy. Now it is no page."""
         entry = self.entries.get(request)
         if entry is None:
             copies = (each for each in self.entries.values() if self._is_copy(request, each))
             entry = next((each for each in copies if each.outcome), None)
         # In the downloader, a status that is no page is judged by whether it was asked for.
         if entry and (entry.outcome or (entry.answer and entry.answer.verdict is Verdict.HEALTHY)):
-            entry.has_run_out = True
+            entry.wants_retry = True
 
     def closing(self) -> None:
         queued, counts = self._count_queued(), self._counts

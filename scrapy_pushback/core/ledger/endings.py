@@ -72,8 +72,8 @@ class Entry:
     """What it left the downloader with."""
     state: dict[str, Any]
     """What the request remembered until then, in case the spider retries it."""
-    has_run_out = False
-    """`get_retry_request` has said that no retry is left."""
+    wants_retry = False
+    """It was given to `get_retry_request`, so it is lost unless that retry is queued."""
     outcome: Outcome | None = None
     loss: Loss | None = None
     """A delivered page has one too, if a file of one of its items was lost."""

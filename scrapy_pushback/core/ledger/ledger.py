@@ -69,7 +69,7 @@ class Ledger(Accounts):
         super().open()
         observers.revise_close_reason(self._crawler, self._losses.finish_reason)
         observers.observe_requests(self._crawler, self)
-        observers.watch_retries_run_out(self._crawler, self.ran_out)
+        observers.watch_retries(self._crawler, self.wants_retry)
 
     def enqueue(self, request: Request, enqueue: Callable[[Request], bool]) -> bool:
         if self._successors and (entry := self._successors.pop(request, None)):

@@ -44,7 +44,7 @@ class Watcher:
         observers.observe_requests(crawler, self)
         observers.wrap_middlewares(crawler, self._through_middlewares)
         observers.wrap_handlers(crawler, self._through_handlers)
-        observers.watch_retries_run_out(crawler, self._ran_out)
+        observers.watch_retries(crawler, self._wants_retry)
 
     def enqueue(self, request: Request, enqueue: Callable[[Request], bool]) -> bool:
         is_queued = enqueue(request)
@@ -67,9 +67,9 @@ class Watcher:
         with self._shield:
             report_findings(self._observation, self._hosts.in_trouble())
 
-    def _ran_out(self, request: Request) -> None:
+    def _wants_retry(self, request: Request) -> None:
         with self._shield:
-            self._ledger.ran_out(request)
+            self._ledger.wants_retry(request)
 
     async def _through_middlewares(
         self, middlewares: observers.Middlewares, send: observers.Send, request: Request

@@ -183,7 +183,7 @@ def test_the_spiders_hook_cannot_disturb_the_crawl(hook, caplog):
     ("owner", "method"),
     [
         *((StockLedger, name) for name in ("open", "enqueued", "dequeued", "fetching", "fetched")),
-        *((StockLedger, name) for name in ("judged", "ran_out", "ended", "closing")),
+        *((StockLedger, name) for name in ("judged", "wants_retry", "ended", "closing")),
         (Host, "sent"),
         (Host, "judged"),
         (StockSampler, "tick"),
