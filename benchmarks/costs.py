@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import signal
 import statistics
 import tempfile
@@ -12,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.crawlers.job import Job
-from benchmarks.processes import crawling, use_first_core
+from benchmarks.processes import crawling, use_core
 from benchmarks.results import Results
 from benchmarks.servers import serve, serve_any_host
 from benchmarks.sites import closed
@@ -35,6 +36,14 @@ def measure_cpu(options: argparse.Namespace, results: Results) -> None:
             "ratio": statistics.median(ours["cpu"] / stock["cpu"] for ours, _, stock in rounds),
             "observed": statistics.median(seen["cpu"] / stock["cpu"] for _, seen, stock in rounds),
         }
+        # The two swap cores, since one core may be slower than the other for minutes.
+        pairs = [
+            _crawl_hosts(
+                ["pushback", "autothrottle"], hosts, CPU_PAGES // hosts, options, results, cores
+            )
+            for cores in [(0, 1), (1, 0)] * options.repeats
+        ]
+        row["apart"] = statistics.median(ours["cpu"] / stock["cpu"] for ours, stock in pairs)
         results.update("cpu", {str(hosts): row})
 
 
@@ -59,7 +68,12 @@ def measure_scaling(options: argparse.Namespace, results: Results) -> None:
 
 
 def _crawl_hosts(
-    crawlers: Sequence[str], hosts: int, pages: int, options: argparse.Namespace, results: Results
+    crawlers: Sequence[str],
+    hosts: int,
+    pages: int,
+    options: argparse.Namespace,
+    results: Results,
+    cores: Sequence[int] = (0,),
 ) -> list[dict[str, Any]]:
     settings = {
         "TWISTED_DNS_RESOLVER": "benchmarks.crawlers.with_scrapy.LoopbackResolver",
@@ -75,8 +89,8 @@ def _crawl_hosts(
             for crawler in crawlers
         }
         with crawling(jobs) as crawls:
-            for crawl in crawls:
-                use_first_core(crawl.process.pid)
+            for crawl, core in zip(crawls, itertools.cycle(cores)):
+                use_core(core, crawl.process.pid)
             reports = [crawl.receive() for crawl in crawls]
     for crawl, report in zip(crawls, reports, strict=True):
         if len(report["delivered"]) != hosts * pages:

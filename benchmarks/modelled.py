@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 from scrapy import Request
 from scrapy.exceptions import CloseSpider
 
-from benchmarks.processes import use_first_core
+from benchmarks.processes import use_core
 from benchmarks.results import Results
 from benchmarks.worlds import WORLDS
 from tests.support.crawling import Recorder, crawl
@@ -71,7 +71,7 @@ def summarise(runs: list[dict[str, float]]) -> dict[str, float]:
 def measure_scopes(options: argparse.Namespace, results: Results) -> None:
     """Each case runs beside its plain one, so that the machine's noise meets both."""
     for case in _slots, _patterns:
-        with ProcessPoolExecutor(2, initializer=use_first_core) as pool:
+        with ProcessPoolExecutor(2, initializer=use_core) as pool:
             many, plain = pool.map(_cpu_a_page, [case] * 2, [True, False], [options.settings] * 2)
         results.update("scopes", {case.__name__.strip("_"): {"many": many, "plain": plain}})
 

@@ -31,13 +31,14 @@ def python_for(crawler: str) -> Path:
     return python_with(crawler, requirement) if requirement else Path(sys.executable)
 
 
-def use_first_core(pid: int = 0) -> None:
+def use_core(number: int = 0, pid: int = 0) -> None:
     """Where the system allows it, put the processes whose CPU times are compared on one core.
 
     On a shared machine each core's speed varies by itself, by far more than what is measured.
     """
     if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(pid, {min(os.sched_getaffinity(pid))})
+        cores = sorted(os.sched_getaffinity(pid))
+        os.sched_setaffinity(pid, {cores[number % len(cores)]})
 
 
 class Crawl:

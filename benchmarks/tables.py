@@ -115,6 +115,8 @@ def costs_table(results: Results) -> str:
     for hosts, row in results.load("cpu").items():
         title = f"CPU against AutoThrottle's, {hosts} host{'' if hosts == '1' else 's'}"
         add(title, row["ratio"], MOST_CPU_RATIO, "{:.2f} times")
+        if "apart" in row:
+            add(f"{title}, on separate cores", row["apart"], MOST_CPU_RATIO, "{:.2f} times")
         if "observed" in row:
             add(f"{title}, only observing", row["observed"], MOST_OBSERVING_RATIO, "{:.2f} times")
     if row := results.load("scaling"):

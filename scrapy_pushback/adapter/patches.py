@@ -43,9 +43,10 @@ class SlotOpener:
         self._on_change = on_change
         self._open_class: type | None = None
 
-    def open(self, request: Request) -> Any:
+    def open(self, request: Request, key: object = None) -> Any:
         """Open the slot of a request that is about to use it. Return the slot if it is new."""
-        _, slot = engine_of(self._crawler).downloader._get_slot(request)
+        downloader = engine_of(self._crawler).downloader
+        slot = downloader.slots.get(key) or downloader._get_slot(request)[1]
         if type(slot) is self._open_class:
             return None
         slot.__class__ = self._open_class = self._open_class or self._subclass(type(slot))

@@ -48,8 +48,10 @@ SLOW_DOWN_RETRIES = 10
 
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 _LIST_MEMBER = re.compile(r"""[^\s,"'\[\](){}]+""")
-# Our jitter only lengthens the delay, so Scrapy's default of 0.5 would cost a fifth of the speed.
-_DEFAULT_JITTER = 0.1
+# Scrapy draws its jitter again whenever its timer fires, so its mean gap is about 1.22 delays. Ours
+# only lengthens the delay, and the first figure gives that same mean. A project with a target
+# concurrency has asked for whatever speed its delay allows.
+_STOCK_JITTER, _JITTER_WITH_A_TARGET = 0.45, 0.1
 _SLOT_KEYS = ("concurrency", "delay", "jitter", "randomize_delay")
 
 
@@ -107,16 +109,13 @@ def read_config(settings: BaseSettings, spider: object = None) -> Config:
         "PUSHBACK_MAX_BLOCKED_RETRIES",
     )
     slot_limits = _read_slots(settings, limits)
-    has_target = read_flag(settings, "AUTOTHROTTLE_ENABLED") or is_chosen(
-        settings, "AUTOTHROTTLE_TARGET_CONCURRENCY"
-    )
-    if not has_target:
+    if not _has_target(settings):
         limits = _at_full_concurrency(limits)
         slot_limits = {name: _at_full_concurrency(each) for name, each in slot_limits.items()}
     return Config(
         limits=limits,
         slot_limits=slot_limits,
-        has_target=has_target,
+        has_target=_has_target(settings),
         requires_robots=read_flag(settings, "PUSHBACK_REQUIRE_ROBOTS"),
         total_concurrency=read_count(settings, "CONCURRENT_REQUESTS"),
         block_codes=_read_codes(settings, "PUSHBACK_BLOCK_CODES", lowest=201),
@@ -213,6 +212,12 @@ def _read_limits(settings: BaseSettings, spider: object) -> Limits:
     )
 
 
+def _has_target(settings: BaseSettings) -> bool:
+    return read_flag(settings, "AUTOTHROTTLE_ENABLED") or is_chosen(
+        settings, "AUTOTHROTTLE_TARGET_CONCURRENCY"
+    )
+
+
 def _at_full_concurrency(limits: Limits) -> Limits:
     """A project that never used AutoThrottle kept this many requests open, so it still does."""
     return replace(limits, target_concurrency=float(limits.concurrency))
@@ -221,7 +226,7 @@ def _at_full_concurrency(limits: Limits) -> Limits:
 def _read_jitter(settings: BaseSettings) -> float:
     old, new = "RANDOMIZE_DOWNLOAD_DELAY", "DOWNLOAD_DELAY_JITTER"
     if not (is_chosen(settings, old) or is_chosen(settings, new)):
-        return _DEFAULT_JITTER
+        return _JITTER_WITH_A_TARGET if _has_target(settings) else _STOCK_JITTER
     if new in settings and (settings.getpriority(new) or 0) >= (settings.getpriority(old) or 0):
         return read_number(settings, new)
     return 0.5 if read_flag(settings, old) else 0.0

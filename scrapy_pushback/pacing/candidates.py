@@ -176,10 +176,12 @@ def _windows(sample: Sample, named_wait: float) -> Iterator[Candidate]:
         highest = _highest_count(accepted, len(accepted) - len(recent), short, max(refused))
         meters = [
             (Kind.SLIDING_WINDOW, 1.0, [highest], refused, 0.0),
-            (Kind.FIXED_WINDOW, 1.0, *_count_windows(sample, seconds, None)),
+            (Kind.FIXED_WINDOW, 1.0, *_count_windows(sample, seconds)),
         ]
-        for phase, part in _phases(sample, seconds, named_wait):
-            meters.append((Kind.CLOCK_WINDOW, part, *_count_windows(sample, seconds, phase)))
+        for phase, part in (
+            _phases(sample, seconds, named_wait) if 2 * max(refused) > highest else ()
+        ):
+            meters.append((Kind.CLOCK_WINDOW, part, *_count_clock_windows(sample, seconds, phase)))
         if share > _COMMON or seconds == 2:
             served, refused = _counts(arrivals, recent, short), _counts(arrivals, failed, long)
             meters.append((Kind.STRICT_WINDOW, 1.0, served, refused, 0.0))
@@ -221,14 +223,12 @@ def _highest_count(times: list[float], first: int, seconds: float, most: int) ->
     return low + bisect_left(range(low + 1, most + 1), True, key=is_unreached)
 
 
-def _count_windows(
-    sample: Sample, seconds: float, phase: float | None
-) -> tuple[list[int], list[int], float]:
+def _count_windows(sample: Sample, seconds: float) -> tuple[list[int], list[int], float]:
     """Return each window's count, each failure's load, and when the last window opened."""
     accepted, counts, opened = sample.accepted, [], []
     first = 0
     while first < len(accepted):
-        start = accepted[first] - (0.0 if phase is None else (accepted[first] - phase) % seconds)
+        start = accepted[first]
         end = max(first + 1, bisect_left(accepted, start + seconds - TUNING.jitter, first))
         opened.append(start)
         if accepted[end - 1] >= sample.since:
@@ -240,6 +240,26 @@ def _count_windows(
         is_inside = at < start + seconds + TUNING.jitter
         loads.append(1 + is_inside * (bisect_left(accepted, at) - bisect_left(accepted, start)))
     return counts, loads, opened[-1]
+
+
+def _count_clock_windows(
+    sample: Sample, seconds: float, phase: float
+) -> tuple[list[int], list[int], float]:
+    """Return the same for windows on the clock. It stops once the counts rule the phase out."""
+    accepted, jitter = sample.accepted, TUNING.jitter
+    loads = [
+        bisect_left(accepted, at)
+        - bisect_left(accepted, at - jitter - (at - jitter - phase) % seconds)
+        + 1
+        for at in sample.failed
+    ]
+    end, highest, most = len(accepted), 0, max(loads)
+    while end and highest < most and accepted[end - 1] >= sample.since:
+        start = accepted[end - 1] - (accepted[end - 1] - phase) % seconds
+        first = min(end - 1, bisect_left(accepted, start, 0, end))
+        highest = max(highest, bisect_left(accepted, start + seconds - jitter, first, end) - first)
+        end = first
+    return [max(1, highest)], loads, accepted[-1] - (accepted[-1] - phase) % seconds
 
 
 def _phases(sample: Sample, seconds: float, named_wait: float) -> Iterator[tuple[float, float]]:

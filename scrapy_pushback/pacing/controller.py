@@ -300,7 +300,8 @@ class Controller:
     def _back_off(self, attempt: Attempt, fit: Fit, now: float, reaction: Reaction) -> AtFault:
         episode = self.episode = Episode(fit.answer, attempt.sent, was_a_test=bool(attempt.tests))
         episode.is_known = fit.answer.cause == self.attribution.limiter
-        episode.pages, episode.control_failed = int(not attempt.is_control), attempt.is_control
+        episode.control_failed = attempt.is_control
+        episode.count_page(attempt)
         if self.limits.backoff:
             # The fit knows better how long a learned limit needs, so that part is not doubled.
             doubled = 2 * max(self.least_gap, self.latency.gap, self.backoff_gap)

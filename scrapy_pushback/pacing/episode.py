@@ -24,6 +24,7 @@ from scrapy_pushback.protocol.verdict import Answer
 CONTROLS_THAT_CLEAR_THE_HOST = 3
 # Failures that are too many to be a coincidence.
 SEVERAL = 3
+_TOO_MANY_BAD_PAGES = 12
 # A try that is refused is worth this many seconds, and this share of the time waited so far.
 _PRICE_OF_A_TRY, _SHARE_OF_THE_WAIT = 1.0, 0.2
 
@@ -47,6 +48,8 @@ class Episode:
     pages: int = 0
     """Different pages that have failed."""
     control_failed: bool = False
+    page_was_healthy: bool = False
+    """One of the pages that failed had been served before."""
     controls_passed: int = 0
     """Since one last failed."""
 
@@ -64,9 +67,17 @@ class Episode:
         """Whether it shows more than the earlier failures of a page do."""
         return self.control_failed or min(self.failed_tries, self.pages) >= SEVERAL
 
+    @property
+    def condemns_the_host(self) -> bool:
+        """Whether it is safe to fail requests without sending them."""
+        is_plain = self.answer.names_the_rate and self.is_widespread
+        return is_plain or self.page_was_healthy or self.pages >= _TOO_MANY_BAD_PAGES
+
     def count_page(self, attempt: Attempt) -> None:
-        is_new = attempt.failed_at is None or attempt.failed_at < self.began
-        self.pages += is_new and not attempt.is_control
+        if attempt.is_control and not attempt.is_stand_in:
+            self.page_was_healthy = True
+        else:
+            self.pages += attempt.failed_at is None or attempt.failed_at < self.began
 
     def double_pause(self, longest: float) -> None:
         self.pause = min(max(2 * self.pause, TUNING.shortest_pause), longest)

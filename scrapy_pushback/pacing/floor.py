@@ -3,6 +3,10 @@
 A request reaches the server some unknown time after it is released: a name is
 looked up, a connection is opened, the event loop is busy. So a gap counts from the
 latest moment at which the previous request can have arrived.
+
+Most hosts take longer over some pages than over others, which looks just the same. The site's
+own delay is kept whatever that costs. For the operator's, the time that pages often take is put
+down to the server, or the same setting would make us far slower than stock Scrapy.
 """
 
 from __future__ import annotations
@@ -13,18 +17,35 @@ from dataclasses import dataclass
 # Covers the rounding of the server's clock and small differences in transit.
 _MARGIN = 0.003
 _TRUSTED_SHARE = 0.9
+# A page is usual up to so many times as far above the quickest as the median page is.
+_USUAL = 4.0
+# Factor by which one page can move the median, so that a few slow connections never seem usual.
+_MEDIAN_STEP = 1.1
+# The share of the operator's delay that a usual page may still have spent on its way in.
+_USUAL_WAY_IN = 0.04
 
 
 @dataclass(slots=True)
 class Floor:
     last_arrival: float = -math.inf
+    likely_arrival: float = -math.inf
+    """The same, if the server accounts for all the time that a usual page takes."""
     quickest_page: float = math.inf
+    spread: float = 1.0
+    """The median page's time over the quickest's."""
 
-    def due(self, gap: float) -> float:
-        return self.last_arrival + gap + _MARGIN if gap else 0.0
+    def due(self, robots_delay: float, delay: float = 0.0) -> float:
+        due = self.last_arrival + robots_delay + _MARGIN if robots_delay else 0.0
+        if not delay:
+            return due
+        arrival = min(self.last_arrival, self.likely_arrival + delay * _USUAL_WAY_IN)
+        return max(due, arrival + delay + _MARGIN)
 
     def arrived_by(self, moment: float) -> None:
-        self.last_arrival = max(self.last_arrival, moment)
+        if moment > self.likely_arrival:
+            self.likely_arrival = moment
+        if moment > self.last_arrival:
+            self.last_arrival = moment
 
     def latest_arrival(self, sent: float, now: float, *, is_page: bool) -> float:
         """Return the latest time at which a request that is answered now can have arrived.
@@ -34,7 +55,15 @@ class Floor:
         at_server = self.quickest_page * _TRUSTED_SHARE
         return now - at_server if is_page and at_server <= now - sent else now
 
-    def answered(self, sent: float, now: float, *, is_page: bool) -> None:
-        self.arrived_by(self.latest_arrival(sent, now, is_page=is_page))
-        if is_page:
-            self.quickest_page = min(self.quickest_page, now - sent)
+    def answered(self, sent: float, now: float, *, is_page: bool, is_strict: bool = True) -> None:
+        """Take in an answer. With `is_strict`, even a usual page may have been slow on its way."""
+        latest, seconds = self.latest_arrival(sent, now, is_page=is_page), now - sent
+        if is_page and seconds < self.quickest_page:
+            self.quickest_page = seconds
+        if is_strict or latest == now:
+            self.arrived_by(latest)
+            return
+        self.arrived_by(latest - self.quickest_page * (self.spread - 1) * _USUAL)
+        self.last_arrival = max(self.last_arrival, latest)
+        ratio = seconds / self.quickest_page if self.quickest_page else 1.0
+        self.spread = min(max(ratio, self.spread / _MEDIAN_STEP), self.spread * _MEDIAN_STEP)

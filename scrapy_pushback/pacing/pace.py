@@ -187,13 +187,11 @@ class HostPace:
         if self.probe or self.in_flight >= controller.concurrency:
             return math.inf
         last_send = -math.inf if self.unresolved else self.last_send
-        return max(
-            controller.due(last_send, self.in_flight),
-            self.floor.due(max(self.limits.delay, self.robots_delay)),
-            last_send + self.jittered_delay,
-            self.held_until,
-            self.quotas.due(self.last_send, self.in_flight) if self.quotas else 0.0,
-        )
+        due = max(controller.due(last_send, self.in_flight), self.held_until)
+        if controller.least_gap:
+            floor = self.floor.due(self.robots_delay, self.limits.delay)
+            due = max(due, floor, last_send + self.jittered_delay)
+        return max(due, self.quotas.due(self.last_send, self.in_flight)) if self.quotas else due
 
     def due_behind(self, others: int, latest: float) -> float:
         """Return the earliest turn behind `others`, the last of which set out at `latest`."""
@@ -362,7 +360,7 @@ class HostPace:
                 controller.passed_over(attempt, answer)
         self.unresolved = verdict is Verdict.UNRESOLVED and (self.unresolved or self.is_new)
         if self.unresolved and not self.in_flight:
-            self.floor.last_arrival = -math.inf
+            self.floor = Floor()
         if self.is_new and (verdict in ANSWERS or verdict in FAILURES):
             self._answered_while_new(attempt, answer)
 
@@ -413,13 +411,15 @@ class HostPace:
         self.controller.paused_until = min(self.controller.paused_until, last_try)
 
     def _spare_the_host(self, reaction: Reaction) -> None:
-        """Give up a request or two that fail alone, and not a host that has served others."""
-        episode = self.episode
-        if self.gives_up_at < math.inf and self.pages and episode and not episode.is_widespread:
-            self.controller.blame_the_pages(episode)
-            self.controller.attribution.bad_pages = ""
-            self.failure_budget, self.controller.paused_until = None, 0.0
-            reaction.fault, reaction.is_final = AtFault.PAGE, True
+        """Give up a few pages that fail, and not a host that has served others.
+
+        The failures go on counting, so the host is given up once more of its pages have failed.
+        """
+        episode, budget = self.episode, self.failure_budget
+        is_over = budget is not None and budget.gives_up_at < math.inf
+        if budget and is_over and self.pages and episode and not episode.condemns_the_host:
+            budget.gives_up_at, self.controller.paused_until = math.inf, 0.0
+            reaction.fault = AtFault.PAGE
 
     # Loads: the requests that a download causes. See core/gate/loads.py.
 

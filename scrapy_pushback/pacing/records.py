@@ -62,6 +62,8 @@ class Attempt:
     """How often the page has failed again although other pages were served in between."""
     is_control: bool = False
     """It repeats a request that was healthy, to test the host."""
+    is_stand_in: bool = False
+    """It is a control request for a page that has never been asked for, which may be bad too."""
     is_robots: bool = False
     """It asks for robots.txt, which has a backoff of its own and is no page."""
     adapts: bool = True
@@ -127,7 +129,5 @@ class Reaction:
     failed_with: str = ""
     repeats: int = 0
     """These two are for the `Attempt` of this page's retry."""
-    is_final: bool = False
-    """The request has failed for so long that it is given up, although its host is not."""
     may_pass: bool = False
     """Chance could well have failed a good page this often, so it is worth another try."""

@@ -171,7 +171,7 @@ _EVIDENCE = _attributes(
 )
 _EPISODE = _attributes(
     **dict.fromkeys(("failed_tries", "other_failures", "pages", "controls_passed"), COUNT),
-    **dict.fromkeys(("was_a_test", "is_known", "control_failed"), FLAG),
+    **dict.fromkeys(("was_a_test", "is_known", "control_failed", "page_was_healthy"), FLAG),
     answer=ANSWER,
     began=TIME,
     pause=NUMBER,
@@ -192,7 +192,7 @@ RUNNING: Fields = {
         calm_left=COUNT,
         failure_budget=optional(record(FailureBudget, _FAILURES)),
     ),
-    **_attributes("floor", quickest_page=NUMBER),
+    **_attributes("floor", quickest_page=NUMBER, spread=NUMBER, likely_arrival=TIME),
     **_attributes(
         "controller",
         backoff_gap=NUMBER,
@@ -227,6 +227,7 @@ ATTEMPT = record(
         **dict.fromkeys(("in_flight", "hops", "repeats", "tests"), COUNT),
         **dict.fromkeys(("is_cached", "is_control", "is_robots", "adapts", "is_excused"), FLAG),
         is_timed=FLAG,
+        is_stand_in=FLAG,
         failed_with=TEXT,
         sent=TIME,
         latency=NUMBER,
@@ -323,7 +324,7 @@ def take_over(pace: HostPace, saved: Any, offset: float, *, now: float | None = 
     paused_until = pace.controller.paused_until
     set_fields(LASTING, pace, {key: lasting[key] for key in lasting.keys() & LASTING.keys()})
     pace.controller.learned = lasting.get("learned") or _from_summary(lasting, now or 0.0)
-    set_fields(RUNNING, pace, running)
+    set_fields(RUNNING, pace, {"likely_arrival": pace.floor.last_arrival} | running)
     if "open_episode" not in running:  # The control request was for an episode that is gone.
         pace.control_is_coming()
     pace.pause(paused_until)

@@ -62,7 +62,7 @@ def is_excused(kind, key, ours):
     answer = last_answer(key, ours)
     if is_forbidden(key, ours):
         return True  # Stock Scrapy sends the requests that waited while it read robots.txt.
-    if "pushback/stop/gave_up" in ours.stats and ours.project.method != "GET":
+    if any("no page was ever served" in stop.reason for stop in ours.decided("stop")):
         return True
     if is_known_block(answer, ours) and status_of(answer, ours) < 400:
         # The callback never sees it, and so can neither report it nor retry it.

@@ -78,7 +78,8 @@ class Download(Attempt):
     def arrived_by(self, moment: float) -> None:
         """Count the least gap from `moment`, by which the server has had the request."""
         self.pace.floor.arrived_by(moment)
-        self.host.floor.arrived_by(moment)
+        if self.host is not self.pace:
+            self.host.floor.arrived_by(moment)
 
     def go_alone(self) -> None:
         """Send nothing else on this pace until this download has ended."""

@@ -40,6 +40,7 @@ class _Waiter(NamedTuple):
 class Gate:
     def __init__(self, crawl: Crawl) -> None:
         self._scopes = crawl.scopes
+        self._paces = crawl.scopes.paces
         self._router = crawl.router
         self.spending = Spending(crawl)
         self._parking = crawl.parking
@@ -84,7 +85,7 @@ class Gate:
         blocker: Blocker = (route.scope, None)
         due = self._due_in(route.scope, now)
         if route.host != route.scope:
-            floor = self._scopes[route.host].due_for_anyone()
+            floor = self._paces[route.host].due_for_anyone()
             if route.host in self._departing:
                 floor = max(floor, now + DEPARTURE_CHECK)
             if floor > due:
@@ -100,9 +101,10 @@ class Gate:
     async def acquire(self, download: Download) -> None:
         """Wait until the route is due, and take a permit. Raises `HostUnavailable` or `Closing`."""
         self._parking.check_open(download.request)
-        route = download.route = self._router.refresh(download)
-        download.revision = self._router.revision
-        now = clock.now()
+        if download.revision != self._router.revision:
+            download.route = self._router.refresh(download)
+            download.revision = self._router.revision
+        route, now = download.route, clock.now()
         if error := self._scopes.unavailable(route, now):
             raise error
         is_next = len(self.open_downloads) < self._most_open and not self.waiters_ahead_of(route)
@@ -136,7 +138,7 @@ class Gate:
             self.open_downloads.remove(download)
             download.pace.release(download)
             for name, attempt in download.extras.items():
-                self._scopes[name].release(attempt)
+                self._paces[name].release(attempt)
 
     def left_at(self, download: Download, moment: float) -> None:
         """Note that a download had not left before `moment`, so its gaps count from then."""
@@ -159,7 +161,7 @@ class Gate:
         self._announce(scope)
 
     def _due_in(self, name: str, now: float) -> float:
-        pace = self._scopes[name]
+        pace = self._paces[name]
         due = pace.due()
         if budget := self._scopes.budgets.get(name):
             due = max(due, budget.due())
@@ -247,17 +249,18 @@ class Gate:
             if (later := claim(route, now, arrives_by)) > now:
                 self._unclaimed_until[route] = later
                 return False
-        pace, host = self._scopes[route.scope], self._scopes[route.host]
+        pace, host = self._paces[route.scope], self._paces[route.host]
         download.pace, download.host, download.rest = pace, host, now - pace.last_send
         pace.send(download, now, random.random())
         download.began, download.permitted_at, download.is_open = now, now, True
-        download.arrived_by(now)
+        if host is not pace:
+            host.floor.arrived_by(now)
         self.open_downloads.add(download)
         self.permits_given += 1
         if route.extras:
             download.extras = {n: download.copy() for n in route.extras if kind_of(n) != "limit"}
             for name, attempt in download.extras.items():
-                self._scopes[name].send(attempt, now)
+                self._paces[name].send(attempt, now)
             self.spending.spend(download, arrives_by)
         if pace.limits.delay or host.robots_delay:
             self._departing[route.scope] = download

@@ -22,7 +22,7 @@ from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.public.spider_hooks import IsBlocked
 from scrapy_pushback.core.request.delays import held_back_until
 from scrapy_pushback.core.request.overrides import undo_overrides
-from scrapy_pushback.core.request.state import FetchState, has_state
+from scrapy_pushback.core.request.state import FetchState
 from scrapy_pushback.core.retries.cache import drop_validators
 from scrapy_pushback.core.retries.refusals import note_exception, note_response
 from scrapy_pushback.core.scopes.addresses import look_up_address
@@ -55,10 +55,8 @@ class PushbackMiddleware:
         return cls(crawler)
 
     async def process_request(self, request: Request) -> None:
-        if has_state(request):
-            undo_overrides(
-                request
-            )  # The cache is behind us, and may store what it did not look up.
+        # The cache is behind us, and may store what it did not look up.
+        undo_overrides(request)
         # Our own queue has kept it until now, but the request may not have come from there.
         if until := held_back_until(request):
             await self._parking.sleep(request, until - clock.now(), alone=True)
@@ -87,7 +85,8 @@ class PushbackMiddleware:
             answer = self._tracker.judge(request, response)
             self._tracker.stop(download, answer)
         self._tracker.undo_preparation(download)
-        answer = await self._ask_spider(request, response, answer)
+        if self._is_blocked.find():
+            answer = await self._ask_spider(request, response, answer)
         reaction = self._tracker.settle(download, answer)
         if download.retry:
             return self._send_back(request, download.retry)
@@ -135,7 +134,7 @@ class PushbackMiddleware:
     async def _ask_spider(self, request: Request, response: Response, answer: Answer) -> Answer:
         # A 304 has no page in it to judge, and a proxy's answer is not the site's.
         has_no_page = response.status == 304 or answer.verdict is Verdict.PROXY_FAULT
-        if has_no_page or not self._is_blocked.find() or is_robots_file(request):
+        if has_no_page or is_robots_file(request):
             return answer
         return await self._is_blocked(request, response, answer, self._block_redirects.judge)
 

@@ -26,7 +26,7 @@ class ScrapySlots:
                 self._opener.open(request)
         # If a middleware beyond the gate has chosen another slot, Scrapy keeps that one's limits.
         elif request.meta.get("download_slot") in (None, download.slot) and (
-            new := self._opener.open(request)
+            new := self._opener.open(request, download.slot)
         ):
             # Something other than the settings may have made the slot, or given it its delay.
             limits, scope = download.pace.limits, download.route.scope

@@ -25,6 +25,8 @@ from scrapy_pushback.core.retries.refusals import is_refused, note_response
 from scrapy_pushback.pacing.records import Reaction
 from scrapy_pushback.protocol.verdict import ANSWERS, REFUSALS, Answer, Verdict
 
+_STATS = {verdict: f"answers/{verdict.value}" for verdict in Verdict}
+
 
 class Tracker:
     def __init__(self, crawl: Crawl, gate: Gate, tally: Tally) -> None:
@@ -115,14 +117,16 @@ class Tracker:
         self._gate.release(download)
         request, pace, now = download.request, download.pace, clock.now()
         state = FetchState(request)
-        is_page = answer.verdict is Verdict.HEALTHY and not state.is_robots
+        is_page = answer.verdict is Verdict.HEALTHY and not download.is_robots
         lag = self._lag.unwatch(download.began, now)
         latency = state.latency + pace.own_time(now - download.began, lag, is_page=is_page)
         request.meta["pushback_latency"] = state.latency = download.latency = latency
 
         if download.budgets:
             self._spending.answered(download, now, is_page=is_page)
-        pace.floor.answered(download.began, now, is_page=is_page)
+        # Through a proxy, it may be the way in that is often slow.
+        is_strict = not pace.limits.delay or download.may_be_proxied
+        pace.floor.answered(download.began, now, is_page=is_page, is_strict=is_strict)
         if download.host is not pace:
             download.host.floor.answered(download.began, now, is_page=is_page)
         if not (download.obeyed and download.obeyed.status == answer.status):
@@ -156,7 +160,7 @@ class Tracker:
         if answer.retry_after and answer is not first and not was_obeyed:
             self.teacher.obey(download, answer)
         download.adapts &= not download.spares_host
-        self._decisions.count(f"answers/{answer.verdict.value}")
+        self._decisions.count(_STATS[answer.verdict])
         reaction = self.teacher.teach(download, answer)
         self._tally.count_download(download, reaction.fault)
         self._controls.answered(download)
@@ -173,7 +177,7 @@ class Tracker:
             return
         answer = self.judge(request, response)
         if first.verdict in ANSWERS and answer.verdict in REFUSALS:
-            self._decisions.count(f"answers/{first.verdict.value}", -1)
+            self._decisions.count(_STATS[first.verdict], -1)
             download.overruled, download.response, download.is_settled = first, response, False
             note_response(request, response, answer, self.settle(download, answer), download)
 

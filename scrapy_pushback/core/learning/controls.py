@@ -63,7 +63,7 @@ class Controls:
     def must_wait(self, download: Download) -> bool:
         """Whether a pace wants to test the host with another request before this one."""
         scope = suspect_of(self._scopes, download.route)
-        wants_control = self._scopes[scope].wants_control
+        wants_control = self._scopes.paces[scope].wants_control
         return wants_control and not (download.is_control or download.is_robots)
 
     async def wait(self, download: Download) -> None:
@@ -84,8 +84,8 @@ class Controls:
                 elif known is None or download.sent - known.served_at >= _KEPT_FOR:
                     self._keep_page(name, download)
         scope = suspect_of(self._scopes, route)
-        wants_control = self._scopes[scope].wants_control
-        if wants_control or self._stand_ins.has_aside(route):
+        wants_control = self._scopes.paces[scope].wants_control
+        if wants_control or route in self._stand_ins.aside:
             has_page = self._has_page(scope)
             if wants_control and has_page and self._gate.has_waiters(route):
                 self._send_ahead(scope)

@@ -36,16 +36,13 @@ class StandIns:
         self._scopes = crawl.scopes
         self._gate = gate
         self._parking = crawl.parking
-        self._aside: dict[Route, deque[Deferred[None]]] = {}
+        self.aside: dict[Route, deque[Deferred[None]]] = {}
         self._timers: dict[Route, CallLaterResult] = {}
         self._count = 0
 
     def is_wanted(self, route: Route) -> bool:
         pace = self._pace(route)
         return bool(pace.wants_control and pace.episode)
-
-    def has_aside(self, route: Route) -> bool:
-        return route in self._aside
 
     async def wait(self, download: Download) -> None:
         """Set a request aside, or make it the stand-in if enough others have been."""
@@ -56,10 +53,10 @@ class StandIns:
         distance = _FIRST_DISTANCE << min(episode.failed_tries, _MOST_ASIDE.bit_length())
         # A page that has failed before can't show whether the host is at fault.
         is_retry = download.failed_at is not None
-        is_too_near = len(self._aside.get(route, ())) < distance
+        is_too_near = len(self.aside.get(route, ())) < distance
         if (is_retry or is_too_near) and self._count < _MOST_ASIDE:
             called_back: Deferred[None] = Deferred()
-            aside = self._aside.setdefault(route, deque())
+            aside = self.aside.setdefault(route, deque())
             aside.insert(0 if is_retry else len(aside), called_back)  # The last is the stand-in.
             self._look_later(route)
             self._count += 1
@@ -67,25 +64,25 @@ class StandIns:
                 await self._parking.wait(download.request, called_back, alone=True)
             finally:
                 self._count -= 1
-        download.is_control = self.is_wanted(route) and not is_retry
+        download.is_control = download.is_stand_in = self.is_wanted(route) and not is_retry
 
     def finished(self, route: Route, *, is_needed: bool) -> None:
         """Choose the next request, now that the pace has seen an answer."""
         is_at_gate = is_needed and self._gate.has_waiters(route) and self.is_wanted(route)
-        if is_at_gate and self._aside.get(route):
+        if is_at_gate and self.aside.get(route):
             # Those that were set aside came after the gate's waiters, so they are further down.
-            self._call_back(route, [self._aside[route].pop()])
+            self._call_back(route, [self.aside[route].pop()])
         elif is_at_gate:
             download = self._gate.promote_from_afar(route)
-            download.is_control = download.failed_at is None
-        elif route in self._aside:
+            download.is_control = download.is_stand_in = download.failed_at is None
+        elif route in self.aside:
             self._look(route, is_idle=False)
 
     def _pace(self, route: Route) -> HostPace:
         return self._scopes[suspect_of(self._scopes, route)]
 
     def _look(self, route: Route, *, is_idle: bool) -> None:
-        pace, aside, now = self._pace(route), self._aside[route], clock.now()
+        pace, aside, now = self._pace(route), self.aside[route], clock.now()
         called = []
         if pace.episode is None or self._scopes.unavailable(route, now):
             called = list(aside)
@@ -99,10 +96,10 @@ class StandIns:
         self._call_back(route, called)
 
     def _call_back(self, route: Route, called: list[Deferred[None]]) -> None:
-        if self._aside[route]:
+        if self.aside[route]:
             self._look_later(route)
         else:
-            del self._aside[route]
+            del self.aside[route]
             self._stop_looking(route)
         for waiting in called:
             if not waiting.called:
@@ -116,11 +113,11 @@ class StandIns:
 
     def _timer_fired(self, route: Route) -> None:
         del self._timers[route]
-        self._aside[route] = deque(each for each in self._aside[route] if not each.called)
-        if self._aside[route]:
+        self.aside[route] = deque(each for each in self.aside[route] if not each.called)
+        if self.aside[route]:
             self._look(route, is_idle=True)
         else:  # The crawl is closing, and has sent them back.
-            del self._aside[route]
+            del self.aside[route]
 
     def _stop_looking(self, route: Route) -> None:
         if timer := self._timers.pop(route, None):

@@ -134,7 +134,7 @@ class Teacher:
     def _teach_in(
         self, scope: str, attempt: Attempt, answer: Answer, download: Download
     ) -> Reaction:
-        pace, now = self._scopes[scope], clock.now()
+        pace, now = self._scopes.paces[scope], clock.now()
         reaction = pace.answered(attempt, answer, now)
         if reaction.started_pushing_back:
             wait = max(pace.held_until - now, 0.0)
@@ -143,7 +143,7 @@ class Teacher:
             self._decisions.say(logging.INFO, message, scope, answer.words, pace.gap, held)
         for step in reaction.steps:
             self._decisions.record(scope, step, download.request)
-        if answer.verdict in ANSWERS and pace.failure_budget is None:
+        if self._scopes.stopped and answer.verdict in ANSWERS and pace.failure_budget is None:
             self._scopes.stopped.pop(scope, None)
         self._scopes.check_stop(scope, now)
         return reaction

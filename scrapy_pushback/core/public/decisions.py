@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+from functools import cached_property
 
 from scrapy import Request
 from scrapy.crawler import Crawler
+from scrapy.statscollectors import StatsCollector
 
 from scrapy_pushback import signals
 from scrapy_pushback.core import clock
@@ -38,8 +40,12 @@ class Decisions:
         self.say(logging.INFO, "%s: %s", host, step.reason)
 
     def count(self, key: str, amount: int = 1) -> None:
+        self._stats.inc_value(f"pushback/{key}", amount)
+
+    @cached_property
+    def _stats(self) -> StatsCollector:
         assert self._crawler.stats
-        self._crawler.stats.inc_value(f"pushback/{key}", amount)
+        return self._crawler.stats
 
     def say(self, level: int, message: str, *arguments: object) -> None:
         logger.log(level, message, *arguments, extra={"spider": self._crawler.spider})

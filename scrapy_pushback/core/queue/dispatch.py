@@ -68,7 +68,7 @@ class Dispatch:
             return
         blockers: list[Blocker] = [(route.scope, None)]
         # Slots share their host's robots.txt delay, so only one of them can send next.
-        if route.host != route.scope and self._scopes[route.host].robots_delay:
+        if route.host != route.scope and self._scopes.paces[route.host].robots_delay:
             blockers.append((route.host, FLOOR))
         self._turn_of[request] = blockers
         for blocker in blockers:
@@ -163,7 +163,7 @@ class Dispatch:
             return route.not_before, ("", route.not_before)
         # Just after a request has been handed out, this is all that has to be looked at.
         if turns := self._turns.get((route.scope, None)):
-            behind = self._scopes[route.scope].due_behind(turns.count, turns.latest)
+            behind = self._scopes.paces[route.scope].due_behind(turns.count, turns.latest)
             if behind > now:
                 return behind, (route.scope, None)
         route = self._router.complete(route)
@@ -173,7 +173,7 @@ class Dispatch:
             return math.inf, blocker
         due, blocker = self._gate.due(route, now)
         if turns := self._turns.get((route.host, FLOOR)):
-            behind = turns.latest + self._scopes[route.host].robots_delay
+            behind = turns.latest + self._scopes.paces[route.host].robots_delay
             if behind > due:
                 return behind, (route.host, FLOOR)
         return due, blocker

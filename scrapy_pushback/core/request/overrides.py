@@ -6,7 +6,7 @@ from typing import Any
 
 from scrapy import Request
 
-from scrapy_pushback.core.request.state import Field, RequestState
+from scrapy_pushback.core.request.state import Field, RequestState, has_any
 
 
 class _Overrides(RequestState):
@@ -15,6 +15,9 @@ class _Overrides(RequestState):
     old_meta = Field[dict[str, list[Any]]]("lent", {})
     """Each overridden meta key, with a list that holds its old value if it had one."""
     skips_dupefilter = Field("refilter", False)
+
+
+_KEYS = frozenset({"lent", "refilter"})
 
 
 def override_meta(request: Request, **values: object) -> None:
@@ -38,6 +41,8 @@ def past_the_dupefilter(request: Request) -> Request:
 
 
 def undo_overrides(request: Request) -> None:
+    if not has_any(request, _KEYS):
+        return
     state = _Overrides(request)
     if old_meta := state.old_meta:
         for key, old in old_meta.items():

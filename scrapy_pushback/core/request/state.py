@@ -82,6 +82,11 @@ def has_state(request: Request) -> bool:
     return _META_KEY in request.meta
 
 
+def has_any(request: Request, keys: frozenset[str]) -> bool:
+    """Whether any of the fields with these keys has been set."""
+    return not keys.isdisjoint(request.meta.get(_META_KEY, ()))
+
+
 def is_our_own(request: Request) -> bool:
     """Whether a request is no page of the spider's. Its failure is dealt with where it was made."""
     state = request.meta.get(_META_KEY)

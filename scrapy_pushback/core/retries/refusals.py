@@ -97,8 +97,6 @@ def _note_failure(
         state.failed_at, state.repeats = download.sent, reaction.repeats
         failure["fault"] = reaction.fault.value
         state.failed_with, failure["may_pass"] = reaction.failed_with, reaction.may_pass
-        if reaction.is_final:
-            failure["objection"] = "it has failed alone for as long as a host is waited for"
         if answer.retry_after and answer.verdict in REFUSALS and not answer.names_the_rate:
             failure["named_wait"] = answer.retry_after
     state.last_failure = failure

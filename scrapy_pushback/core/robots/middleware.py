@@ -71,7 +71,7 @@ class RobotsMiddleware:
         self._decisions = core.decisions
         self._hooks = core.hooks
         self._agent: str | None = crawler.settings["ROBOTSTXT_USER_AGENT"]
-        self._default_agent: str = crawler.settings["USER_AGENT"] or ""
+        self._default_agent = to_unicode(crawler.settings["USER_AGENT"] or "", errors="replace")
         self._parser = RulesParser(crawler)
         self._fetcher = RobotsFetcher(core)
         self._origins: dict[str, dict[str, _Origin]] = {}
@@ -106,8 +106,9 @@ class RobotsMiddleware:
             raise IgnoreRequest(step.reason)
 
     def _agent_of(self, request: Request) -> str:
-        sent = request.headers.get(b"User-Agent") or self._default_agent
-        return self._agent or to_unicode(sent, errors="replace")
+        if self._agent or not (headers := request.headers):
+            return self._agent or self._default_agent
+        return to_unicode(headers.get(b"User-Agent") or self._default_agent, errors="replace")
 
     def _epoch(self, host: str) -> int:
         hooks = self._hooks.robots_epoch

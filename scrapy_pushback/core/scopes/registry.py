@@ -25,6 +25,16 @@ from scrapy_pushback.protocol.masking import slot_name
 MAX_IDLE_SCOPES = 10_000
 
 
+class _Paces(dict[str, HostPace]):
+    """Looking up a name makes its pace."""
+
+    def __init__(self, create: Callable[[str], HostPace]) -> None:
+        self._create = create
+
+    def __missing__(self, name: str) -> HostPace:
+        return self._create(name)
+
+
 class Scopes:
     def __init__(
         self, config: Config, stated: dict[Pattern, str], decisions: Decisions, hooks: Hooks
@@ -38,7 +48,7 @@ class Scopes:
         self._rate_only = replace(
             config.limits, delay=0.0, start_delay=0.0, concurrency=sys.maxsize, rate_only=True
         )
-        self.paces: dict[str, HostPace] = {}
+        self.paces: dict[str, HostPace] = _Paces(self._create)
         self.budgets: dict[str, Budget] = {}
         """What each stated limit has spent."""
         self.stopped: dict[str, str] = {}
@@ -51,7 +61,7 @@ class Scopes:
             self.stated.set(pattern, parse_rates(pattern, text))
 
     def __getitem__(self, name: str) -> HostPace:
-        return self.paces.get(name) or self._create(name)
+        return self.paces[name]
 
     def name_of_slot(self, key: object) -> str:
         """Return the scope that a key of Scrapy's slots stands for. It may be a host's name."""
@@ -90,7 +100,7 @@ class Scopes:
     def unavailable(self, route: Route, now: float) -> HostUnavailable | None:
         """Return the error that requests on this route get instead of a wait, if any."""
         is_plain = route.scope == route.host and not route.extras
-        if is_plain and self[route.scope].stop(now) is None:
+        if is_plain and self.paces[route.scope].stop(now) is None:
             return None
         for name in (route.scope, route.host, *route.extras):
             if stop := self.check_stop(name, now):
@@ -99,7 +109,7 @@ class Scopes:
 
     def check_stop(self, name: str, now: float) -> Step | None:
         """Return why a scope is stopped, if it is, and announce a new stop."""
-        stop = self[name].stop(now)
+        stop = self.paces[name].stop(now)
         if name in self.budgets:
             stop = stop or self._budget_stop(name, now)
         if stop and name not in self.stopped:

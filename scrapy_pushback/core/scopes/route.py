@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
+from urllib.parse import SplitResult
 
 from scrapy import Request
 from scrapy.utils.httpobj import urlparse_cached
@@ -65,22 +67,30 @@ UNPACED = Route("", "")
 def port_of(request: Request) -> int:
     """Return 0 if the port is no number. The download will then fail, and say why."""
     url = urlparse_cached(request)
+    return _port_in(url.scheme, url.netloc)
+
+
+@lru_cache(maxsize=4096)
+def _port_in(scheme: str, netloc: str) -> int:
     try:
-        return url.port or _USUAL_PORTS.get(url.scheme, 80)
+        return SplitResult(scheme, netloc, "", "", "").port or _USUAL_PORTS.get(scheme, 80)
     except ValueError:
         return 0
+
+
+@lru_cache(maxsize=4096)
+def _route_to(scheme: str, netloc: str) -> Route:
+    host = "" if scheme == "file" else canonical_host(netloc)
+    return Route(host, host)
 
 
 def route_of(request: Request) -> Route:
     """Return a request's host and slot. `Router.route` adds its other scopes."""
     url = urlparse_cached(request)
-    host = "" if url.scheme == "file" else canonical_host(url.netloc)
-    if not host:
-        return UNPACED
-    slot = request.meta.get("download_slot")
-    if slot is None or slot == FetchState(request).auto_slot:
-        return Route(host, host)
-    return in_slot(slot, host)
+    route, slot = _route_to(url.scheme, url.netloc), request.meta.get("download_slot")
+    if slot is None or not route.host or slot == FetchState(request).auto_slot:
+        return route
+    return in_slot(slot, route.host)
 
 
 def in_slot(slot: object, host: str) -> Route:

@@ -236,7 +236,7 @@ class SharedPace(HostPace):
             restore(self, brought, now=now)
         if handover.budget and (budget := self.budget()):
             budget.load(handover.budget.dump())
-        self.floor.last_arrival += uncertainty + handover.uncertainty
+        self.floor.arrived_by(self.floor.last_arrival + uncertainty + handover.uncertainty)
         self._merge_waits(*own_waits)
         self.last_wanted, self._open = handover.last_wanted, handover.open_requests
         floors = self.floors

@@ -6,6 +6,7 @@ from scrapy.core.downloader import Downloader
 from scrapy.extensions.throttle import AutoThrottle
 
 from scrapy_pushback.core.gate.gate import Gate
+from tests.support import crawling
 from tests.support.crawling import Recorder, crawl
 from tests.support.site import Reply, gaps
 
@@ -157,3 +158,13 @@ async def test_slots_wait_for_a_crawl_delay_in_the_scheduler(serve):
     spider = await crawl(requests, Watchful, ROBOTSTXT_OBEY=True)
     # The first requests have left the scheduler before the delay is known.
     assert max(spider.in_downloader[200:]) <= 1
+
+
+async def test_a_project_without_a_target_keeps_stocks_mean_gap(serve, monkeypatch):
+    monkeypatch.setattr(crawling, "SETTINGS", crawling.QUIET)
+    seconds = []
+    for addons in ({}, {"scrapy_pushback.Addon": 100}):
+        site = serve()
+        await crawl(site.urls(300), ADDONS=addons, DOWNLOAD_DELAY=1)
+        seconds.append(sum(gaps(site.hits)))
+    assert seconds[1] == pytest.approx(seconds[0], rel=0.05)

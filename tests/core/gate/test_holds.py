@@ -1,9 +1,13 @@
 """Holds and delays bind every request that they are meant for."""
 
+import itertools
+import random
+
 import pytest
 from scrapy import Request
 
 from tests.support.crawling import crawl
+from tests.support.models import LogNormal, behind
 from tests.support.site import Reply, gaps, slow_down
 
 pytestmark = pytest.mark.virtual
@@ -45,4 +49,27 @@ async def test_a_delay_counts_from_when_a_slow_request_can_have_arrived(web):
     times = iter([0.001] * 6 + [0.7])  # The fourth request is slow on its way in.
     web.travel_time = lambda: next(times, 0.001)
     await crawl(site.urls(8), DOWNLOAD_DELAY=1)
+    assert min(gaps(site.hits)) >= 1
+
+
+async def test_slow_connections_now_and_then_never_seem_usual(web):
+    site = web.serve(Reply(delay=0.1))
+    times = itertools.cycle([0.001] * 8 + [0.5, 0.001])
+    web.travel_time = lambda: next(times)
+    await crawl(site.urls(60), DOWNLOAD_DELAY=1)
+    assert min(gaps(site.hits)) >= 1
+
+
+async def test_uneven_pages_hardly_lengthen_the_operators_delay(web):
+    site = web.serve(behind(latency=LogNormal(0.4, 0.5)))
+    spider = await crawl(site.urls(200), DOWNLOAD_DELAY=1, CONCURRENT_REQUESTS_PER_DOMAIN=1)
+    assert min(gaps(site.hits)) >= 1
+    assert spider.seconds < 1.15 * 200
+
+
+async def test_the_sites_own_delay_holds_however_uneven_the_way_in(web):
+    site = web.serve(Reply(delay=0.1), robots="User-agent: *\nCrawl-delay: 1")
+    times = itertools.chain([0.001] * 4, iter(lambda: random.uniform(0.001, 0.3), None))
+    web.travel_time = lambda: next(times)
+    await crawl(site.urls(60), DOWNLOAD_DELAY=1, ROBOTSTXT_OBEY=True)
     assert min(gaps(site.hits)) >= 1
