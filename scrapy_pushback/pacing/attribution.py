@@ -183,6 +183,10 @@ class Attribution:
         self.limiter, self.next_check = answer.cause, _FIRST_CHECK
         self.evidence(answer).passed += 1
 
+    def found_healthy_page_failing(self, answer: Answer) -> None:
+        self.bad_pages, self.next_check = "", _FIRST_CHECK
+        self.evidence(answer).is_lasting = False
+
     def found_bad_pages(self, answer: Answer) -> None:
         self.bad_pages = answer.cause
         self.evidence(answer).is_lasting = True

@@ -40,11 +40,9 @@ from scrapy_pushback.protocol.verdict import FAILURES, Answer, Verdict
 
 # Seconds. Even a burst is spaced a little, so that a refusal is known before many more have gone.
 _BURST_GAP = 0.02
-_PAUSE_IN_DOUBT = 1.0
+_PAUSE_IN_DOUBT = 0.5
 # A page that is refused this often while others are served is at fault, whatever the fit says.
 _MOST_REPEATS = 5
-# Seconds for which a load waits for the answer to another.
-_ANSWER_TIME = 1.0
 
 
 @dataclass(slots=True)
@@ -100,21 +98,11 @@ class Controller:
         allowed = max(self.learned.due(), last_send + spacing)
         return max(due, min(allowed, last_send + self.limits.longest_pause))
 
-    def due_for_loads(self, loads: int, unanswered: int, last_sent: float) -> float:
-        """Return the same for the last of several loads, after some that are not logged yet."""
-        learned = self.learned
-        cap = learned.cap(may_test=False) if learned.guesses else math.inf
-        if unanswered and (self.episode or unanswered >= cap):
-            return max(self.paused_until, last_sent + _ANSWER_TIME)
-        if self.episode or not learned.guesses:
-            return max(self.paused_until, last_sent + self.backoff_gap * bool(self.episode))
-        spaced = last_sent + learned.gap * bool(unanswered)
-        allowed = min(learned.due(loads + unanswered), last_sent + self.limits.longest_pause)
-        return max(self.paused_until, spaced, allowed)
-
     @property
     def _healthy_gap(self) -> float:
-        return max(self.least_gap, self.latency.gap, self.learned_gap)
+        """What backoff multiplies. Under a limit with a burst, a failure costs a token too."""
+        learned = min(self.learned.even_gap, self.limits.max_delay) if self.learned.guesses else 0.0
+        return max(self.least_gap, self.latency.gap, learned)
 
     @property
     def _whole_gap(self) -> float:
@@ -176,12 +164,14 @@ class Controller:
                 self.attribution.served_at < attempt.sent < now - 2 * (now - self.answered_at)
             )
             level = max(attempt.in_flight, 1 + overlapped)
-            learned.log.settle(attempt.sent, level, failure.cause if failure else None)
+            cause = failure.cause if failure else None
+            learned.log.settle(attempt.sent, level, cause, is_repeat=attempt.failed_with == cause)
             if attempt.tests and failure is None:
                 learned.passed(attempt, now)
 
     def _fit(self, answer: Answer, now: float) -> Fit:
-        fit = Fit(self.learned.log, answer, now, self.latency.mean)
+        has_another = any(each.signature != answer.cause for each in self.learned.guesses)
+        fit = Fit(self.learned.log, answer, now, self.latency.mean, has_another=has_another)
         self.attribution.evidence(answer).chance = fit.chance
         return fit
 
@@ -202,10 +192,11 @@ class Controller:
             self.wants_control |= attempt.is_control
         else:
             self.attribution.served(attempt)
-            if is_fresh and self.episode and attempt.is_control:
-                self._control_passed(self.episode, reaction)
-            elif is_fresh and self.episode:
-                self._recovered(self.episode, attempt, now)
+            episode = self.episode if is_fresh else None
+            if episode and attempt.is_control and not episode.page_was_healthy:
+                self._control_passed(episode, reaction)
+            elif episode:
+                self._recovered(episode, attempt, now)
         if self.backoff_gap and is_fresh and (attempt.is_cached or not self.episode):
             healthy = self._healthy_gap
             excess = (self.backoff_gap - healthy) / 2
@@ -254,14 +245,16 @@ class Controller:
         return not (may_be_refused and self._fit(answer, now).refusal > 0.5)
 
     def _page_failed(self, attempt: Attempt, answer: Answer, reaction: Reaction) -> None:
+        log, is_in_a_bad_run = self.learned.log, answer.cause == self.attribution.bad_pages
         # A limiter counts a bad page like any other, as it did the last time. But one refusal that
         # is logged as accepted would rule out the true limiter, so a 429 stays what it says.
-        if not answer.names_the_rate:
-            self.learned.log.settle(attempt.sent, attempt.in_flight)
+        if answer.names_the_rate:
+            if is_in_a_bad_run:
+                log.excuse(attempt.sent, is_sure=False)
+        elif is_in_a_bad_run or self.learned.guesses:
+            log.settle(attempt.sent, attempt.in_flight)
             if attempt.failed_at is not None and attempt.failed_with == answer.cause:
-                self.learned.log.settle(attempt.failed_at, 1)
-        elif answer.cause == self.attribution.bad_pages:
-            self.learned.log.excuse(attempt.sent, is_sure=False)
+                log.settle(attempt.failed_at, 1)
         self.wants_control |= self.attribution.bad_run_needs_check() and self.limits.backoff
         self._back_off_mildly(attempt, answer, reaction)
 
@@ -302,6 +295,8 @@ class Controller:
         episode.is_known = fit.answer.cause == self.attribution.limiter
         episode.control_failed = attempt.is_control
         episode.count_page(attempt)
+        if episode.page_was_healthy:
+            self.attribution.found_healthy_page_failing(fit.answer)
         if self.limits.backoff:
             # The fit knows better how long a learned limit needs, so that part is not doubled.
             doubled = 2 * max(self.least_gap, self.latency.gap, self.backoff_gap)

@@ -4,7 +4,7 @@ The host is paused, and then gets one request at a time. That alone can't tell a
 of forbidden pages, so once a queued request has failed as well, every other request is a control
 request: a repeat of one that was healthy.
 
-    the control fails                        the host is at fault; pause again
+    the control fails                        the host is at fault, until it serves any page
     the control passes, the next page too    the host has recovered
     the control passes, the next page fails,
     and two more controls pass in a row      the pages are at fault
@@ -24,9 +24,12 @@ from scrapy_pushback.protocol.verdict import Answer
 CONTROLS_THAT_CLEAR_THE_HOST = 3
 # Failures that are too many to be a coincidence.
 SEVERAL = 3
+# A pause for a host that has not refused before is at most this many times the time waited so far.
+_GROWTH = 8
+# So many pages that fail in a row, from all over the queue, are hardly all bad.
 _TOO_MANY_BAD_PAGES = 12
 # A try that is refused is worth this many seconds, and this share of the time waited so far.
-_PRICE_OF_A_TRY, _SHARE_OF_THE_WAIT = 1.0, 0.2
+_PRICE_OF_A_TRY, _SHARE_OF_THE_WAIT = 2.0, 0.2
 
 
 @dataclass(slots=True)
@@ -97,6 +100,8 @@ class Episode:
             pause = min(pause, max(limits.max_delay / 2, elapsed / 3))
         elif fit.lasting > 0.5 or not self.is_known:
             pause = min(pause, max(limits.max_delay, elapsed / 2))
+        if not self.is_known:
+            pause = min(pause, _GROWTH * max(elapsed, 1.0))
         self.pause = max(pause, least)
 
     def is_tested_by(self, answer: Answer) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from scrapy_pushback.pacing.records import Limits
+
 # Seconds after which a host that has never served a page is given up. A minute's window is over.
 PATIENCE_WITH_STRANGERS = 61.0
 # A host may name this many waits in a row before they count as time spent failing.
@@ -34,6 +36,19 @@ class FailureBudget:
             self.gives_up_at = min(self.gives_up_at, now + max(0.0, limit - self.failing))
         elif self.failing - self.excused >= limit:
             self.gives_up_at = min(self.gives_up_at, now)
+
+    def patience(self, limits: Limits, pages: int) -> tuple[float, str]:
+        """Return the seconds after which the host is given up, and the setting behind them.
+
+        A host that served pages and now says "slow down" has a limit, which will pass.
+        """
+        if not limits.give_up_is_set:
+            if pages and self.only_slow_downs:
+                return limits.max_wait, "PUSHBACK_MAX_WAIT"
+            if not (pages or self.named_waits):
+                seconds = min(PATIENCE_WITH_STRANGERS, limits.give_up_after)
+                return seconds, "no page was ever served; PUSHBACK_GIVE_UP_AFTER waits longer"
+        return limits.give_up_after, "PUSHBACK_GIVE_UP_AFTER"
 
     def seconds_left(self, limit: float) -> float:
         return limit - self.failing + self.excused

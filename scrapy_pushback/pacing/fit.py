@@ -19,20 +19,22 @@ from functools import cache
 from itertools import compress
 from typing import NamedTuple
 
-from scrapy_pushback.pacing.candidates import LENGTHS, Candidate, Sample, candidates
+from scrapy_pushback.pacing.candidates import LENGTHS, Candidate, Sample, connection_caps
 from scrapy_pushback.pacing.limiters import Kind, Limiter
-from scrapy_pushback.pacing.log import OPEN, Log
+from scrapy_pushback.pacing.log import OPEN, REPEAT, Log
+from scrapy_pushback.pacing.rate_meters import buckets, even_rates, plain_rates
+from scrapy_pushback.pacing.window_meters import windows
 from scrapy_pushback.protocol.verdict import Answer, Verdict
 
 # The latest failures that are evidence. Older ones may come from a limit that has changed since.
 _MOST_FAILURES = 48
 # Chance is estimated as if this many requests had been accepted before the first.
-_PRIOR_REQUESTS = 40
+_PRIOR_REQUESTS = 60
 # The share of sites that fail at any share of requests whatever, even at most of them.
 _ANY_SHARE = 0.02
 # The share of limiters that drift or have other users, and so refuse about one in so many of the
 # requests that they should accept. Without this, each such refusal would call for a new limiter.
-_WAVERING, _ONE_IN = 0.3, 10
+_WAVERING, _ONE_IN = 0.5, 12
 # The share of failures that begin a ban or an outage, and the seconds that one may last.
 _LASTING = 0.15
 _BRIEF, _AGES = 1.0, 86400.0
@@ -48,6 +50,10 @@ _KEEPS_ITS_WORD = 5.0
 _SECOND = 0.05
 _GATEWAY_ERRORS = frozenset({502, 504, 520, 521, 522, 523, 524})
 _NEGLIGIBLE = 1e-3
+# The chance that a page which has failed by chance is bad, and so fails alike again.
+_BAD_PAGE = 0.15
+# The shares of bans and of outages that last a round number of seconds.
+_ROUND_BANS, _ROUND_OUTAGES = 0.8, 0.03
 _NO_LIMITER = Candidate(Limiter(Kind.NONE), 1.0, 0)
 
 Reopenings = list[tuple[float, float]]
@@ -85,8 +91,9 @@ class _Streak(NamedTuple):
 
     first: int
     rest: int
-    likelihood: float
-    """That a ban or an outage lasts as long as this run has."""
+    as_round: float
+    as_any: float
+    """That a closure lasts as long as this run has, if people chose its length and if not."""
 
 
 class Weighed(NamedTuple):
@@ -107,9 +114,14 @@ class Fit:
     is weighed by the failures that the other leaves.
     """
 
-    def __init__(self, log: Log, answer: Answer, now: float, latency: float) -> None:
+    def __init__(
+        self, log: Log, answer: Answer, now: float, latency: float, *, has_another: bool = False
+    ) -> None:
+        """With `has_another`, the host is known to run a limiter that refuses in another way."""
         self._log, self.answer, self._now = log, answer, now
-        self._habit = habit_of(answer)
+        self._habit = habit = habit_of(answer)
+        if has_another and not answer.names_the_rate:
+            self._habit = habit._replace(limiters=habit.limiters * _SECOND)
         self.sample = sample = _sample(log, answer.cause)
         self._accepted = len(sample.accepted_levels)
         self._runs = list(_runs(sample))
@@ -117,7 +129,7 @@ class Fit:
         self._latest = self._all - (self._all >> 1)
         self._candidates = [_NO_LIMITER]
         if sample.accepted and sample.failed:
-            found = candidates(sample, latency, answer.retry_after or 0.0)
+            found = _candidates(sample, latency, answer.retry_after or 0.0)
             self._candidates += map(self._hold_to_its_word, found) if answer.retry_after else found
         self.lists = [self._weigh(0)]
         first = _likeliest(self.lists[0])
@@ -144,7 +156,7 @@ class Fit:
             explained |= _likeliest(weighed)
         strays = self._all & ~explained
         if self.lasting > 0.5:
-            strays &= ~sum(rest for _, rest, _ in self._runs)
+            strays &= ~sum(rest for _, rest, *_ in self._runs)
         count = strays.bit_count()
         return (count + self._habit.strays) / (count + self._accepted + _PRIOR_REQUESTS)
 
@@ -165,10 +177,10 @@ class Fit:
         total = sum(ends.values())
         # A window opens a little before a ban of its length ends. Only a try then tells them apart.
         likeliest_last = sorted(weighed, key=lambda each: each.weight - each.lasting)
-        windows = {w.limiter.seconds: self._due(w.candidate) for w in likeliest_last}
+        opens = {w.limiter.seconds: self._due(w.candidate) for w in likeliest_last}
         for length, share in ends.items():
             end = began + length + 0.05
-            end = windows[length] if self._now < windows.get(length, 0.0) < end else end
+            end = opens[length] if self._now < opens.get(length, 0.0) < end else end
             chances.append((end, lasting * share / total))
             if length <= _LONGEST_RENEWING and not self.answer.may_be_outage:
                 chances.append((self._now + length + 0.05, _RENEWING * lasting * share / total))
@@ -186,6 +198,8 @@ class Fit:
         named = self.sample.failed[-1] + wait
         if limiter.seconds == wait or named - 1.1 < self._due(candidate) < named + 0.1:
             return candidate._replace(prior=candidate.prior * _KEEPS_ITS_WORD)
+        if limiter.kind is Kind.CONNECTIONS and wait > 2:  # A connection is free far sooner.
+            return candidate._replace(prior=candidate.prior / _KEEPS_ITS_WORD)
         return candidate
 
     def _weigh(self, settled: int, *, is_second: bool = False) -> list[Weighed]:
@@ -210,24 +224,36 @@ class Fit:
 
     def _likelihood(self, strays: int, accepted: int, is_limited: bool) -> tuple[float, float]:
         """Return how likely these failures are, and the part by which the latest is lasting."""
-        by_chance = self._by_chance(strays.bit_count(), accepted, is_limited)
+        by_chance = self._by_chance(strays, accepted, is_limited)
         lasting, lone = 1.0, strays
-        for first, rest, likelihood in self._runs:
+        for first, rest, as_round, as_any in self._runs:
             if rest & strays:
                 lone &= ~rest
-                lasting *= _LASTING * likelihood
+                is_round = _ROUND_OUTAGES if first & strays else _ROUND_BANS
+                lasting *= _LASTING * (is_round * as_round + (1 - is_round) * as_any)
                 if first & strays and not self.answer.may_be_outage:
                     lasting *= _ODD_OUTAGE
         if lone == strays:
             return by_chance, 0.0
-        lasting *= self._by_chance(lone.bit_count(), accepted, is_limited)
+        lasting *= self._by_chance(lone, accepted, is_limited)
         return by_chance + lasting, lasting if self._latest & strays & ~lone else 0.0
 
-    def _by_chance(self, failures: int, accepted: int, is_limited: bool) -> float:
+    def _by_chance(self, strays: int, accepted: int, is_limited: bool) -> float:
         """The beta-binomial distribution: some share of requests fails, and we don't know which."""
+        repeats = 0 if self.answer.names_the_rate else strays & self.sample.repeats
+        failures = (strays & ~repeats).bit_count()
         usual = _beta_binomial(self._habit.strays, _PRIOR_REQUESTS, failures, accepted)
         usual += is_limited * _WAVERING * _beta_binomial(1, _ONE_IN, failures, accepted)
-        return usual + _ANY_SHARE * _beta_binomial(1, 1, failures, accepted)
+        usual += _ANY_SHARE * _beta_binomial(1, 1, failures, accepted)
+        return usual * _BAD_PAGE ** repeats.bit_count()
+
+
+def _candidates(sample: Sample, latency: float, named_wait: float) -> Iterator[Candidate]:
+    yield from buckets(sample)
+    yield from plain_rates(sample)
+    yield from even_rates(sample)
+    yield from windows(sample, named_wait)
+    yield from connection_caps(sample, latency)
 
 
 def _beta_binomial(a: float, b: float, failures: int, accepted: int) -> float:
@@ -248,8 +274,11 @@ def _sample(log: Log, signature: str) -> Sample:
         accepted=list(compress(times, is_accepted)),
         failed=[times[index] for index in failures],
         arrivals=list(times),
-        accepted_levels=bytes(compress(log.levels[first:], is_accepted[first:])),
-        failed_levels=bytes(log.levels[index] for index in failures),
+        accepted_levels=bytes(
+            each % REPEAT for each in compress(log.levels[first:], is_accepted[first:])
+        ),
+        failed_levels=bytes(log.levels[index] % REPEAT for index in failures),
+        repeats=sum((log.levels[index] >= REPEAT) << n for n, index in enumerate(failures)),
         since=times[first] if first else -math.inf,
     )
 
@@ -265,7 +294,7 @@ def _runs(sample: Sample) -> Iterator[_Streak]:
             longest = accepted[after] - failed[first] if after < len(accepted) else _AGES
             chosen = sum(share for length, share in LENGTHS.items() if shortest < length <= longest)
             any_length = math.log(max(longest / shortest, 1.01)) / math.log(_AGES / _BRIEF)
-            yield _Streak(1 << first, sum(1 << index for index in rest), (chosen + any_length) / 2)
+            yield _Streak(1 << first, sum(1 << index for index in rest), chosen, any_length)
 
 
 def _likeliest(weighed: list[Weighed]) -> int:

@@ -18,7 +18,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from scrapy_pushback.pacing.limiters import Kind, Limiter
+from scrapy_pushback.pacing.limiters import Kind, Limiter, even_rate
 from scrapy_pushback.pacing.log import Log
 from scrapy_pushback.pacing.records import Attempt
 from scrapy_pushback.pacing.tuning import TUNING
@@ -29,13 +29,17 @@ _ODDS_ABOVE_THE_TOP, _ODDS_AFTER_A_CHANGE, _ODDS_ABOVE_A_MARGIN = 5.0, 1.0, 2.0
 _ODDS_AFTER_A_FALL = 1.2  # A limit that has fallen often comes back.
 _MOST_CONFIRMATIONS = 2  # Each test that confirms the limit adds the first odds again.
 _MOST_DOUBLINGS = 5
-_BRIEF, _LEAST_TROUBLE = 5.0, 30.0  # Seconds.
-_FIRST_STEP_TO_NO_LIMIT, _LARGEST_STEP = 1.3, 2.5
+BRIEF, _LEAST_TROUBLE = 5.0, 30.0  # Seconds.
+_FIRST_STEP_TO_NO_LIMIT, _LARGEST_STEP = 1.4, 2.5
 # Factor on the count of surprises at each refusal.
 _FADING = 0.7
 # A limit that proves a little too low is often much too low, so no test gains less than this.
 _LEAST_GAIN = 0.08
 _SURE = 0.9
+# Factor on the rate while refusals cost more time than the crawling between them.
+_CUT = 0.7
+# Without any limit, a host is expected to be at least this many times as fast.
+_UNLIMITED = 5
 # Seconds. It is longer than any gap, and unlike infinity it can be stored as JSON.
 _NO_GAP = 1e9
 
@@ -61,6 +65,8 @@ class Guess:
     """Factor from the last rung to one that is made up above it."""
     is_above_the_top: bool = False
     """Such a rung has been made up."""
+    untested_since: float = 0.0
+    """A new fit does not start this again, or frequent failures would put off every test."""
     retest_at: float = 0.0
     trust: float = 1.0
     """Factor on the time between tests. It fades while no run uses the guess."""
@@ -68,6 +74,8 @@ class Guess:
     """Rungs above the one that the fit chose. A refusal up there is no surprise."""
     confirmations: int = 0
     """Tests in a row that were refused, and that left us as sure as before."""
+    vain_tests: float = 0.0
+    """A count of the tests that were refused. Four that pass take one away."""
     surprises: float = 0.0
     """A fading count of the refusals that came although the guess allowed the request."""
     former_gap: float = _NO_GAP
@@ -93,7 +101,8 @@ class Guess:
         ladder, climbs = self.ladder, max(self.climbs, 0)
         trouble = max(self.trouble, _LEAST_TROUBLE) + 2 * self.penalty
         # No fit can be surer of a limit than we are that the site has not changed since.
-        price = self._odds_of_no_change * (TUNING.refusal_price * self.limiter.gap + self.penalty)
+        cost = TUNING.refusal_price * self.limiter.gap + self.penalty
+        price = self._odds_of_no_change * cost
         longest = min(TUNING.longest_trust * trouble, price / _LEAST_GAIN / TUNING.horizon)
         longest /= 2**climbs
         if min(map(self._patience, ladder[1:]), default=0.0) > longest:
@@ -109,7 +118,10 @@ class Guess:
             # Full speed at once would earn several refusals, and tell little of the limit.
             self.step, self.is_above_the_top = max(self.step, _FIRST_STEP_TO_NO_LIMIT), True
             ladder[1] = self._make_up_a_rung(now)
-        self.retest_at = now + min(seconds, longest) * self.trust
+        # The odds are only as good as the fit, so each test that it got wrong puts off the next.
+        seconds = max(seconds, cost * (2 ** min(self.vain_tests - 1, _MOST_DOUBLINGS) - 1) / 2)
+        self.untested_since = self.untested_since or now
+        self.retest_at = max(now, self.untested_since + min(seconds, longest) * self.trust)
 
     @property
     def _odds_of_no_change(self) -> float:
@@ -123,7 +135,7 @@ class Guess:
         # A window that is spent early keeps us waiting anyway, so a refusal then costs less.
         idle = 0.0 if self.limiter.kind.is_steady else self.limiter.seconds * wasted_share
         penalty = max(0.0, self.penalty - idle)
-        price = odds * (TUNING.refusal_price * (faster_gap or gap / 2) + penalty)
+        price = odds * (TUNING.refusal_price * (faster_gap or gap / _UNLIMITED) + penalty)
         return price / wasted_share / TUNING.horizon
 
     def _make_up_a_rung(self, now: float) -> Rung:
@@ -137,20 +149,33 @@ class Guess:
         self.step, self.is_above_the_top = self.step**2, True
         return Rung(faster, chance / (1 + odds))
 
-    def succeed(self, old: Guess, now: float, *, was_tested: bool) -> None:
-        """Take the place of a guess that was refused."""
+    def go_on_from(self, old: Guess) -> None:
+        """Take the place of a guess that nothing has spoken for or against."""
+        self.untested_since, self.vain_tests = old.untested_since, old.vain_tests
+        self.confirmations, self.former_gap = old.confirmations, old.former_gap
+
+    def succeed(self, old: Guess, now: float, *, is_a_surprise: bool, is_dear: bool) -> None:
+        """Take the place of a guess that was refused.
+
+        A refusal `is_dear` if it has cost more time than the crawling since the last one.
+        """
         is_sure = self.is_sure and self.limiter.kind is not Kind.CONNECTIONS
         self.former_gap = min(old.former_gap, self.limiter.gap) if is_sure else old.former_gap
-        is_a_surprise = not was_tested and old.climbs <= 0
         self.surprises = _FADING * old.surprises + is_a_surprise
+        self.vain_tests = old.vain_tests + (is_dear or not is_a_surprise)
         if old.is_sure and self.is_sure:
             self.confirmations = old.confirmations + (not is_a_surprise)
         if is_a_surprise:
+            self.untested_since = old.untested_since
             self._add_a_margin(old, now)
+        least_gap = old.limiter.gap / (_CUT if is_a_surprise or old.climbs > 0 else 1.0)
+        if is_dear and not self.is_sure and self.limiter.gap < least_gap:
+            self._put_below(even_rate(least_gap, now))
+            self.untested_since = now
 
     def _add_a_margin(self, old: Guess, now: float) -> None:
         """Go slower than the fit says, since the site has lately refused what such fits allowed."""
-        limiter, chance = self.ladder[0]
+        limiter = self.limiter
         # The first surprise is only the risk that every guess takes, so it counts half.
         slower = limiter.scaled(TUNING.margin ** (self.surprises - 0.5), now)
         # A bucket that was likely does not give way to a faster one for being too fast.
@@ -158,9 +183,12 @@ class Guess:
             former = old.limiter.scaled(TUNING.margin if old.climbs >= 0 else 1.0, now)
             slower = max(slower, former, key=lambda each: each.gap)
         if slower.gap > limiter.gap:
-            self.ladder.insert(0, Rung(slower, chance * (1 + _ODDS_ABOVE_A_MARGIN)))
-            self.climbs = -1
+            self._put_below(slower)
         self.confirmations = 0
+
+    def _put_below(self, slower: Limiter) -> None:
+        self.ladder.insert(0, Rung(slower, self.ladder[0].chance * (1 + _ODDS_ABOVE_A_MARGIN)))
+        self.climbs = -1
 
     def count(self, now: float) -> None:
         for index, (limiter, _) in enumerate(self.ladder):
@@ -178,7 +206,7 @@ class Guess:
             due += min(self.surprises, (limiter.size - 1) / 2) * limiter.gap
         # A slow window still allows a burst, which may be too much for a faster limiter. Where a
         # refusal is dear, a request has to suit every rung.
-        is_dear = max(self.penalty, self.closed_for) > _BRIEF
+        is_dear = max(self.penalty, self.closed_for) > BRIEF
         if due <= self.retest_at and not is_dear:
             return due
         rungs = self.ladder[1 : None if is_dear else 2]
@@ -206,8 +234,9 @@ class Guess:
 
     def climb(self, now: float) -> None:
         del self.ladder[0]
-        self.climbs += 1
+        self.climbs, self.untested_since = self.climbs + 1, now
         self.surprises *= _FADING
+        self.vain_tests = max(0.0, self.vain_tests - 0.25)
         if self.closed_for > self.limiter.seconds:
             self.penalty = max(self.penalty, self.closed_for)
         if self.limiter.kind is not Kind.NONE:

@@ -9,17 +9,18 @@ from itertools import accumulate
 
 from scrapy_pushback.pacing.episode import Episode
 from scrapy_pushback.pacing.fit import Fit, Weighed
-from scrapy_pushback.pacing.guess import Guess, Rung
+from scrapy_pushback.pacing.guess import BRIEF, Guess, Rung
 from scrapy_pushback.pacing.limiters import Kind
 from scrapy_pushback.pacing.log import Log
 from scrapy_pushback.pacing.records import Attempt
 from scrapy_pushback.pacing.tuning import TUNING
 
 _MOST_GUESSES = 3
+_SLIGHT = 0.1  # The confidence in a guess that the latest fit does not bear out.
 # Each rung of a ladder above the first is at least as fast as this share of the candidates.
 _RUNGS = (0.5, 0.7, 0.85, 0.95, 0.99)
 # What the first step above a ladder grows by, if the fit has no confidence at all.
-_STEP_IN_THE_DARK = 0.2
+_STEP_IN_THE_DARK = 0.05
 # Seconds. One closure that is longer may have been a bad night, and is not held against another.
 _LONG_CLOSURE = 240.0
 # How many times as long a calm must be as the time between the two surprises that end it.
@@ -36,6 +37,8 @@ class LearnedLimits:
     """How often the host has refused us and then served us again."""
     learned_at: float = 0.0
     """When the host last confirmed or corrected the guesses."""
+    reopened_at: float = 0.0
+    """When the request was sent that ended the latest episode."""
     surprised_at: float = 0.0
     """When the host last refused a request that the guesses allowed."""
     calm: int = 0
@@ -46,6 +49,12 @@ class LearnedLimits:
         """The mean seconds between the requests that they allow."""
         rates = (g.limiter for g in self.guesses if g.limiter.kind is not Kind.CONNECTIONS)
         return max((limiter.gap for limiter in rates), default=0.0)
+
+    @property
+    def even_gap(self) -> float:
+        """The same for those that allow no burst, and so keep every two requests apart."""
+        rates = (g.limiter for g in self.guesses if g.limiter.kind is not Kind.CONNECTIONS)
+        return max((limiter.gap for limiter in rates if limiter.size < 2), default=0.0)
 
     def due(self, requests: int = 1) -> float:
         return max(guess.due(self.log, requests) for guess in self.guesses)
@@ -92,18 +101,27 @@ class LearnedLimits:
         self.surprised_at, self.calm = sent, calm * any(g.was_ever_sure for g in self.guesses)
 
     def adopt(self, fit: Fit, episode: Episode, reopened: float, now: float) -> bool:
-        """Replace the guesses about a signature by a fit's. Return whether it found a limit."""
+        """Replace the guesses about a signature by a fit's. Return whether any is left."""
         signature, closed_for = fit.answer.cause, reopened - episode.began
         old = [guess for guess in self.guesses if guess.signature == signature]
         new = guesses_of(fit, now)
         if not (new or any(guess.confidence for guess in old)):
             return bool(old)  # A guess that was made without this log is not disproved by it.
         self.ban = closed_for if new and fit.lasting > 0.5 else 0.0
-        if old and new:
-            slowest, was = (max(each, key=lambda g: g.limiter.gap) for each in (new, old))
-            slowest.succeed(was, now, was_tested=episode.was_a_test)
+        penalty = max(self.ban, fit.answer.retry_after or 0.0)
+        is_dear = penalty > max(episode.began - self.reopened_at, BRIEF)
+        if is_dear and not new:  # Going slower costs little, even if it turns out not to help.
+            new = [replace(guess, ladder=guess.ladder[:1], confidence=_SLIGHT) for guess in old]
+        was_risked = episode.was_a_test or any(guess.climbs > 0 for guess in old)
+        # Each takes after the old guess of its rank, as a host may have a short and a long limit.
+        ranked = (sorted(each, key=lambda guess: -guess.limiter.gap) for each in (new, old))
+        for guess, former in zip(*ranked, strict=False):
+            if was_risked and former.climbs <= 0 and episode.began < former.retest_at:
+                guess.go_on_from(former)  # The refusal was another guess's.
+            else:
+                guess.succeed(former, now, is_a_surprise=not was_risked, is_dear=is_dear)
         for guess in new:
-            guess.penalty = max(self.ban, fit.answer.retry_after or 0.0)
+            guess.penalty = penalty
             guess.closed_for = fit.sample.failed[-1] - episode.began
             for limiter, _ in guess.ladder:
                 limiter.refused_at(fit.sample.failed[-1], reopened)
@@ -111,6 +129,7 @@ class LearnedLimits:
         others = [guess for guess in self.guesses if guess.signature != signature]
         self.guesses = tuple((others + new)[-_MOST_GUESSES:])
         self.closures, self.learned_at = self.closures + 1, now
+        self.reopened_at = reopened
         return bool(new)
 
     def assume(self, guess: Guess, now: float) -> None:
@@ -127,6 +146,7 @@ class LearnedLimits:
         weight = 0.5 ** (idle / TUNING.memory_half_life)
         for guess in self.guesses:
             guess.trust *= weight
+            guess.untested_since = now
             guess.retest_at = now + max(0.0, guess.retest_at - stopped) * weight
 
 

@@ -106,7 +106,10 @@ class Limiter:
             mark = now + (self.mark - now) / factor
             return replace(self, seconds=self.seconds / factor, mark=mark)
         size = (math.ceil if factor > 1 else round)(self.size * factor)
-        return replace(self, size=max(1, size))
+        if factor < 1 and size in {0, self.size}:  # No whole number of requests is a little fewer.
+            is_a_cap = self.kind is Kind.CONNECTIONS
+            return replace(self) if is_a_cap else even_rate(self.gap / factor, now)
+        return replace(self, size=size)
 
 
 def even_rate(gap: float, now: float) -> Limiter:

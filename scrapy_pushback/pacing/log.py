@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 # A window that holds more requests than this can't be seen whole, and is paced as a plain rate.
 LONGEST = 1024
 OPEN, ACCEPTED = 0, 1
+REPEAT = 128
 _FIRST_FAILURE = 2
 # A server can invent any number of statuses. Those beyond this many share one code.
 _MOST_SIGNATURES = 16
@@ -25,7 +26,7 @@ class Log:
     outcomes: bytearray = field(default_factory=bytearray)
     """`OPEN`, `ACCEPTED`, or the code of the signature with which the request failed."""
     levels: bytearray = field(default_factory=bytearray)
-    """The open requests, itself included."""
+    """The open requests, itself included. `REPEAT` is added if its page had failed alike before."""
     signatures: tuple[str, ...] = ()
 
     def add(self, now: float) -> None:
@@ -37,13 +38,15 @@ class Log:
         self.outcomes.insert(index, OPEN)
         self.levels.insert(index, 0)
 
-    def settle(self, sent: float, level: int, signature: str | None = None) -> None:
+    def settle(
+        self, sent: float, level: int, signature: str | None = None, *, is_repeat: bool = False
+    ) -> None:
         """Note that a request was accepted, or else the way in which it failed."""
         if signature and signature not in self.signatures:
             self.signatures = (*self.signatures, signature)[:_MOST_SIGNATURES]
         if (index := self.find(sent)) is not None:
             self.outcomes[index] = self.code(signature) if signature else ACCEPTED
-            self.levels[index] = min(level, 255)
+            self.levels[index] = min(level, REPEAT - 1) + REPEAT * is_repeat
 
     def discard(self, sent: float) -> bool:
         """Leave out an open request whose answer says nothing of a limiter, if it is there."""
@@ -74,9 +77,8 @@ class Log:
             if outcome not in {OPEN, _NO_CODE} and sent not in known:
                 is_failure = outcome >= _FIRST_FAILURE
                 self.add(sent)
-                self.settle(
-                    sent, level, other.signatures[outcome - _FIRST_FAILURE] if is_failure else None
-                )
+                signature = other.signatures[outcome - _FIRST_FAILURE] if is_failure else None
+                self.settle(sent, level % REPEAT, signature, is_repeat=level >= REPEAT)
 
     def drop_before(self, moment: float) -> None:
         self._delete(slice(bisect_left(self.times, moment)))

@@ -168,6 +168,10 @@ class HostPace:
         """Whether an answer is how the host's limiter refuses."""
         return self.controller.attribution.is_limiters(answer)
 
+    def may_be_limiters(self, answer: Answer) -> bool:
+        """Whether it is, or else no way of refusing is known at present."""
+        return self.is_limiters(answer) or not self.controller.attribution.limiter
+
     def is_in_a_bad_run(self, answer: Answer) -> bool:
         """Whether it belongs to a run of failures that were shown to be the pages' own."""
         return answer.cause == self.controller.attribution.bad_pages
@@ -238,7 +242,7 @@ class HostPace:
         """When the host is given up if it goes on failing as it does, or infinity."""
         if (budget := self.failure_budget) is None:
             return math.inf
-        left = budget.seconds_left(self._gives_up_after(budget)[0]) + budget.named_wait
+        left = budget.seconds_left(budget.patience(self.limits, self.pages)[0]) + budget.named_wait
         return min(budget.gives_up_at, max(budget.last_failure + left, self.paused_until))
 
     def stop(self, now: float) -> Step | None:
@@ -251,7 +255,7 @@ class HostPace:
         budget = self.failure_budget
         if budget is None or now < budget.gives_up_at:
             return None
-        after, setting = self._gives_up_after(budget)
+        after, setting = budget.patience(self.limits, self.pages)
         if now >= max(self.due(), self.last_send + after / _TRIES_AFTER_GIVING_UP):
             return None
         reason = f"only refusals, blocks or no answer for {after:g} s ({setting})"
@@ -260,17 +264,6 @@ class HostPace:
     def _too_long(self, demand: str, seconds: float) -> Step:
         reason = f"{demand} of {seconds:.0f} s, over PUSHBACK_MAX_WAIT ({self.limits.max_wait:g} s)"
         return Step(Action.STOP, "max_wait", reason, seconds)
-
-    def _gives_up_after(self, budget: FailureBudget) -> tuple[float, str]:
-        """A host that served pages and now says "slow down" has a limit, which will pass."""
-        limits = self.limits
-        if not limits.give_up_is_set:
-            if self.pages and budget.only_slow_downs:
-                return limits.max_wait, "PUSHBACK_MAX_WAIT"
-            if not (self.pages or budget.named_waits):
-                seconds = min(PATIENCE_WITH_STRANGERS, limits.give_up_after)
-                return seconds, "no page was ever served; PUSHBACK_GIVE_UP_AFTER waits longer"
-        return limits.give_up_after, "PUSHBACK_GIVE_UP_AFTER"
 
     # An attempt's life
 
@@ -404,7 +397,7 @@ class HostPace:
         budget.only_slow_downs &= answer.verdict in {Verdict.SLOW_DOWN, Verdict.ERROR}
         named_wait = max(0.0, self.held_until - now)
         budget.named_waits += named_wait > 0
-        limit, _ = self._gives_up_after(budget)
+        limit, _ = budget.patience(self.limits, self.pages)
         budget.fail(now, idle=self.idle_before_send, named_wait=named_wait, limit=limit)
         # A long pause must not put off the last try, after which the host is given up.
         last_try = now + max(budget.seconds_left(limit), min(self.limits.max_delay, limit / 15))
@@ -420,31 +413,6 @@ class HostPace:
         if budget and is_over and self.pages and episode and not episode.condemns_the_host:
             budget.gives_up_at, self.controller.paused_until = math.inf, 0.0
             reaction.fault = AtFault.PAGE
-
-    # Loads: the requests that a download causes. See core/gate/loads.py.
-
-    def quota_due_for(self, loads: int, unanswered: int, last_sent: float) -> float:
-        """Return when the declared quotas allow the last of several loads."""
-        if not self.quotas:
-            return 0.0
-        last = max(last_sent, self.last_send)
-        due = self.quotas.due(last, unanswered + loads - 1)
-        # Infinity asks for an answer from the new window first, and these loads will bring it.
-        return 0.0 if due == math.inf else max(due, last + loads * self.quotas.gap(last))
-
-    def learned_due_for(self, loads: int, unanswered: int, last_sent: float) -> float:
-        return self.controller.due_for_loads(loads, unanswered, last_sent)
-
-    def log_load(self, attempt: Attempt, refusal: Answer | None) -> None:
-        learned = self.controller.learned
-        learned.sent(attempt)
-        learned.log.settle(attempt.sent, attempt.in_flight, refusal.cause if refusal else None)
-
-    def left_at(self, attempt: Attempt, moment: float) -> None:
-        """Correct when a request was sent, so that it has its place among its loads."""
-        self.controller.learned.discard(attempt)
-        attempt.sent = moment
-        self.controller.learned.sent(attempt)
 
     # Knowledge from elsewhere
 

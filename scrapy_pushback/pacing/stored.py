@@ -128,12 +128,13 @@ _LOG = _attributes(times=TIMES, outcomes=BYTES, levels=BYTES, signatures=sequenc
 _LIMITER = _as_row(_limiter, kind=choice(Kind), size=NUMBER, seconds=NUMBER, mark=TIME)
 _GUESS = _attributes(
     **dict.fromkeys(("trouble", "trust", "penalty", "closed_for", "step"), NUMBER),
-    **dict.fromkeys(("surprises", "former_gap", "confidence"), NUMBER),
+    **dict.fromkeys(("vain_tests", "surprises", "former_gap", "confidence"), NUMBER),
     **dict.fromkeys(("is_above_the_top", "is_kind_known"), FLAG),
     signature=TEXT,
     climbs=COUNT,
     confirmations=COUNT,
     ladder=sequence(_as_row(Rung, limiter=_LIMITER, chance=NUMBER)),
+    untested_since=TIME,
     retest_at=TIME,
 )
 _LEARNED = record(
@@ -144,6 +145,7 @@ _LEARNED = record(
         ban=NUMBER,
         closures=COUNT,
         learned_at=TIME,
+        reopened_at=TIME,
         surprised_at=TIME,
         calm=COUNT,
     ),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Tuning:
-    mild_backoff: float = 1.2
+    mild_backoff: float = 1.1
     """Factor on the delay for one failed page. Noticeable, yet cheap on a site with many."""
     shortest_pause: float = 0.25
     """Seconds. Doubling a delay of a millisecond would give a failing host no rest."""
@@ -21,7 +21,7 @@ class Tuning:
 
     jitter: float = 0.004
     """Seconds by which the time between two requests may change on their way to the server."""
-    first_risk: float = 0.3
+    first_risk: float = 0.4
     """The accepted chance that the first limiter to pace by is faster than the site's."""
     margin: float = 0.9
     """Factor on a limit for each recent refusal that it did not foresee."""

@@ -99,7 +99,7 @@ def test_a_failure_doubles_the_delay_and_further_ones_the_pause(failure):
 def test_a_lone_block_is_mild_and_a_run_of_them_is_not():
     host = Host()
     host.fetch(OK, OK, latency=1)
-    assert [host.fetch(BLOCK) for _ in range(2)] == pytest.approx([1.2, 2.4])
+    assert [host.fetch(BLOCK) for _ in range(2)] == pytest.approx([1.1, 2.2])
 
 
 def test_a_seeded_limit_binds_and_can_be_forgotten_but_a_hold_stays():
@@ -242,10 +242,11 @@ def test_invariants(limits, robots_delay, events):
 def test_a_fast_failure_of_a_healthy_host_always_backs_off(history, failure):
     host = Host(max_delay=1e6)
     host.fetch(*history, OK, OK, OK)
-    gap = host.pace.gap
-    gaps = host.pace.gaps()
-    is_at_the_bound = gap >= 2 * max(gaps["latency"], gaps["learned_limit"])
-    assert host.fetch(failure, latency=0.001) > gap or (is_at_the_bound and host.pace.gap == gap)
+    gap, before = host.pace.gap, host.pace.gaps()
+    assert host.fetch(failure, latency=0.001) >= gap
+    # A learned limit with a burst has a longer mean gap, but lets requests go closer together.
+    spacing = max(before["latency"], before["backoff"])
+    assert host.pace.gaps()["backoff"] > spacing or spacing >= 2 * before["latency"]
 
 
 @given(st.lists(st.floats(0.1, 0.2), min_size=1, max_size=40), st.floats(0.5, 8))

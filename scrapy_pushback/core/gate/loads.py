@@ -18,6 +18,7 @@ from scrapy_pushback.core.assembly import Core
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.scopes.names import kind_of
 from scrapy_pushback.core.scopes.route import Route
+from scrapy_pushback.pacing.loads import correct_departure, learned_due, log_load, quota_due
 from scrapy_pushback.pacing.records import Attempt
 from scrapy_pushback.protocol.verdict import Answer
 
@@ -70,9 +71,9 @@ class Loads:
                 due = max(due, budget.due_for(count, len(ahead), last))
                 continue
             pace = self._scopes[name]
-            due = max(due, pace.quota_due_for(count, len(ahead), last))
+            due = max(due, quota_due(pace, count, len(ahead), last))
             if limited[name]:
-                due = max(due, pace.learned_due_for(limited[name], len(ahead), last))
+                due = max(due, learned_due(pace, limited[name], len(ahead), last))
         return due
 
     def held_until(self, route: Route) -> float:
@@ -93,9 +94,9 @@ class Loads:
         self._note_sent(download.route, moment)
         self._core.gate.left_at(download, moment)
         if not self._core.traits.shares_paces:  # Other crawls know it by its first time.
-            download.pace.left_at(download, moment)
+            correct_departure(download.pace, download, moment)
             for name, attempt in download.extras.items():
-                self._scopes[name].left_at(attempt, moment)
+                correct_departure(self._scopes[name], attempt, moment)
 
     def count(self, load: Download, answer: Answer) -> None:
         """Count a load that has reached the server, and follow what its answer declares."""
@@ -111,13 +112,13 @@ class Loads:
     def log(self, load: Download, refusal: Answer | None = None) -> None:
         """Add a counted load to what limits are learned from."""
         for name, attempt in {load.route.scope: load, **load.extras}.items():
-            self._scopes[name].log_load(attempt, refusal)
+            log_load(self._scopes[name], attempt, refusal)
 
     def log_earlier(self, route: Route, sent: float) -> None:
         """Do the same for a load that was accepted some time ago."""
         for name in (route.scope, *route.extras):
             if kind_of(name) != "limit":
-                self._scopes[name].log_load(Attempt(sent=sent, in_flight=1), None)
+                log_load(self._scopes[name], Attempt(sent=sent, in_flight=1), None)
 
     def teach(self, load: Download, answer: Answer) -> None:
         """Let the paces react to a logged load's answer, as they would to a page's."""

@@ -48,6 +48,8 @@ _MOST_LISTED = 1000
 class _Group:
     refused: set[str] = field(default_factory=set)
     """The members that have been refused."""
+    suspects: set[str] = field(default_factory=set)
+    """Those that were never served, and have failed once although the group kept its limit."""
     addresses: set[str] = field(default_factory=set)
     learned_alone: dict[str, LearnedLimits] = field(default_factory=dict)
     """What the members of a small group had learned before it, in case it is a mistake."""
@@ -136,7 +138,9 @@ class SiblingGroups:
             if _is_domain(name):
                 self._list(name, siblings.outsiders())
             self._join(name, hosts, download)
-            self._groups[name].refused_at, self._groups[name].new_until = now, now + _NEW_FOR
+            self._groups[name].refused_at = now
+            if not self._mistakes[name]:  # One that had to be formed again is hardly a mistake.
+                self._groups[name].new_until = now + _NEW_FOR
             named = " and ".join(sorted(hosts)[:2]) + (" and others" if len(hosts) > 2 else "")
             reason = f"{named} are refused together, and get one limit"
             self._decisions.announce(name, Step(Action.SCOPE, "shared_limit", reason))
@@ -205,8 +209,10 @@ class SiblingGroups:
         group.refused.add(host)
         if not group.is_confirmed and (is_repeat or group.failures_in_a_row > 1):
             self._dissolve(name, "the hosts that failed are down, and share no limit")
-        elif is_repeat:
+        elif host in group.suspects:
             self._release(name, host, f"{host} is down, and leaves the group")
+        else:
+            group.suspects.add(host)
 
     def _member_accepted(self, name: str, host: str, download: Download) -> None:
         group = self._groups.setdefault(name, _Group())
@@ -276,6 +282,7 @@ class SiblingGroups:
     def _forget(self, host: str) -> None:
         for group in self._groups.values():
             group.refused.discard(host)
+            group.suspects.discard(host)
             group.pages.pop(host, None)
             group.learned_alone.pop(host, None)
 

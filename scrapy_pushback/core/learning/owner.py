@@ -21,11 +21,11 @@ def owner_of(scopes: Scopes, route: Route, answer: Answer) -> str:
     kinds = {kind_of(name): name for name in route.extras}
     if "quota" in kinds and answer.quota_is_spent:
         return kinds["quota"]
-    if "path" in kinds and scopes[kinds["path"]].is_limiters(answer):
+    if "path" in kinds and scopes[kinds["path"]].may_be_limiters(answer):
         return kinds["path"]
     if "account" in kinds and not answer.may_be_outage:
         return kinds["account"]
-    if "group" in kinds and scopes[kinds["group"]].is_limiters(answer):
+    if "group" in kinds and scopes[kinds["group"]].may_be_limiters(answer):
         return kinds["group"]
     return route.scope
 

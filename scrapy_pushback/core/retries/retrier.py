@@ -37,7 +37,7 @@ _SILENT = logging.Logger(__name__, logging.CRITICAL)  # noqa: LOG001
 # Seconds before a page is asked for again, even if its host is not slowed. The last retries of a
 # crawl wait like this with nothing else to do, so it is not long. A block is less likely than an
 # error to be over in a moment.
-_WAITS_AFTER_BLOCKS = (1.0, 1.0, 1.0)
+_WAITS_AFTER_BLOCKS = (0.25, 0.5, 1.0)
 _WAITS_AFTER_ERRORS = (0.0, 0.25, 0.5)
 
 

@@ -41,7 +41,7 @@ async def test_a_blocked_page_waits_before_each_retry(serve, queue):
         site.urls(30), AUTOTHROTTLE_MAX_DELAY=60, SCHEDULER_PRIORITY_QUEUE=f"scrapy.pqueues.{queue}"
     )
     waits = gaps([hit for hit in site.hits if hit.path == "/20"])
-    assert [wait >= least for wait, least in zip(waits, (1, 1, 1), strict=True)] == [True] * 3
+    assert [wait >= least for wait, least in zip(waits, (0.25, 0.5, 1), strict=True)] == [True] * 3
 
 
 async def test_a_delay_counts_from_when_a_slow_request_can_have_arrived(web):

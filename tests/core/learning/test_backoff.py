@@ -27,9 +27,9 @@ async def test_no_failure_speeds_a_host_up(serve, reply):
 
 
 async def test_dead_links_at_most_double_the_delay(serve):
-    spider = await crawl(serve(404).urls(8), AUTOTHROTTLE_START_DELAY=0.1, **ROOMY)
+    spider = await crawl(serve(404).urls(12), AUTOTHROTTLE_START_DELAY=0.1, **ROOMY)
     delays = [decision.seconds for decision in spider.decided("backoff")]
-    assert delays == pytest.approx([0.12, 0.144, 0.1728, 0.2])
+    assert delays == pytest.approx([*(0.1 * 1.1**n for n in range(1, 8)), 0.2])
 
 
 async def test_refusals_in_flight_together_are_one_step(serve):

@@ -1,9 +1,11 @@
 """Limiters that belong to several hosts, or to a part of one."""
 
+import asyncio
 import random
 
 import pytest
 
+from scrapy_pushback.core import clock
 from scrapy_pushback.core.assembly import Core
 from tests.support.crawling import Recorder, crawl
 from tests.support.models import CAPTCHA, Bucket, Each, behind
@@ -88,11 +90,13 @@ async def test_a_dissolved_group_gives_its_members_their_own_limits_back(web):
     web.serve(lambda hit: 429 if hit.number <= 3 else None, host="*.shop.example")
 
     class Wandering(Recorder):
-        def parse(self, response):
+        async def parse(self, response):
             super().parse(response)
             if len(self.responses) == 60:
                 limiter.tokens = -1  # Its refusal falls together with those of the others.
-                yield from map(self.request, spread(subdomains(3), 400))
+                await asyncio.sleep(Core.of(self.crawler).scopes[own.host].due() - clock.now())
+                for url in spread(subdomains(3), 400):
+                    yield self.request(url)
 
         def _decided(self, decision):
             if decision.action == "scope":

@@ -1,0 +1,145 @@
+"""List the windows that could have given the answers in a log. See candidates.py."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from operator import sub
+
+from scrapy_pushback.pacing.candidates import (
+    INEXACT_SIZES,
+    KINDS,
+    LENGTHS,
+    STEEPNESSES,
+    Candidate,
+    Sample,
+    exact_sizes,
+    inexact_sizes,
+    share_of_rates,
+)
+from scrapy_pushback.pacing.limiters import Kind, Limiter
+from scrapy_pushback.pacing.tuning import TUNING
+
+_COMMON = 0.02
+_SHARED, _SHARED_LENGTHS = 0.05, (10, 30, 60)
+# A window on the clock is tried at so many phases, which are taken from so many moments.
+_PHASES, _MOMENTS = 12, 60
+_SHORT_WINDOW = 5.0
+
+
+def windows(sample: Sample, named_wait: float) -> Iterator[Candidate]:
+    accepted, failed, arrivals = sample.accepted, sample.failed, sample.arrivals
+    recent = accepted[bisect_left(accepted, sample.since) :]
+    for seconds, share in LENGTHS.items():
+        # Jitter gets the benefit of the doubt, here and in the other meters.
+        short, long = seconds - TUNING.jitter, seconds + TUNING.jitter
+        refused = _counts(accepted, failed, long)
+        highest = _highest_count(accepted, len(accepted) - len(recent), short, max(refused))
+        meters = [
+            (Kind.SLIDING_WINDOW, 1.0, [highest], refused, 0.0),
+            (Kind.FIXED_WINDOW, 1.0, *_count_windows(sample, seconds)),
+        ]
+        # A window on the clock holds at least half of what some sliding one does.
+        is_likely = 2 * max(refused) > highest and (share >= _COMMON or named_wait)
+        for phase, part in _phases(sample, seconds, named_wait) if is_likely else ():
+            meters.append((Kind.CLOCK_WINDOW, part, *_count_clock_windows(sample, seconds, phase)))
+        if share > _COMMON or seconds == 2:
+            served, refused = _counts(arrivals, recent, short), _counts(arrivals, failed, long)
+            meters.append((Kind.STRICT_WINDOW, 1.0, served, refused, 0.0))
+            if seconds in _SHARED_LENGTHS and max(refused) > INEXACT_SIZES:
+                yield from _shared_windows(seconds, served, refused)
+        for kind, part, served, refused, mark in meters:
+            for size, above, explains in exact_sizes(max(served, default=1), refused):
+                sizes = share_of_rates(size / seconds, above / seconds)
+                prior = KINDS[kind] * share * part * sizes
+                yield Candidate(Limiter(kind, size, seconds, mark), prior, explains)
+
+
+def _shared_windows(seconds: float, served: list[int], refused: list[int]) -> Iterator[Candidate]:
+    """Yield windows whose size seems to waver, as when somebody else spends a part of it."""
+    for size, above, likelihood, explains, overloads in inexact_sizes(
+        served, refused, STEEPNESSES[-1:]
+    ):
+        prior = _SHARED * LENGTHS[seconds] * share_of_rates(size / seconds, above / seconds)
+        limiter = Limiter(Kind.STRICT_WINDOW, max(1, int(size)), seconds)
+        yield Candidate(limiter, prior * likelihood, explains, overloads)
+
+
+def _counts(counted: list[float], moments: list[float], seconds: float) -> list[int]:
+    """Return the load on a sliding window of a request at each of the moments."""
+    return [bisect_left(counted, at) - bisect_left(counted, at - seconds) + 1 for at in moments]
+
+
+def _highest_count(times: list[float], first: int, seconds: float, most: int) -> int:
+    """Return the highest of the `_counts` from that index on, up to `most`. This is far quicker."""
+
+    def is_unreached(count: int) -> bool:
+        last = max(first, count - 1)
+        spans = map(sub, times[last:], times[last - count + 1 :])
+        return min(spans, default=seconds) >= seconds
+
+    low = most
+    while low > 1 and is_unreached(low):
+        low = max(1, 2 * low - most - 1)
+    return low + bisect_left(range(low + 1, most + 1), True, key=is_unreached)
+
+
+def _count_windows(sample: Sample, seconds: float) -> tuple[list[int], list[int], float]:
+    """Return each window's count, each failure's load, and when the last window opened."""
+    accepted, counts, opened = sample.accepted, [], []
+    first = 0
+    while first < len(accepted):
+        start = accepted[first]
+        end = max(first + 1, bisect_left(accepted, start + seconds - TUNING.jitter, first))
+        opened.append(start)
+        if accepted[end - 1] >= sample.since:
+            counts.append(end - first)
+        first = end
+    loads = []
+    for at in sample.failed:
+        start = opened[max(0, bisect_left(opened, at) - 1)]
+        is_inside = at < start + seconds + TUNING.jitter
+        loads.append(1 + is_inside * (bisect_left(accepted, at) - bisect_left(accepted, start)))
+    return counts, loads, opened[-1]
+
+
+def _count_clock_windows(
+    sample: Sample, seconds: float, phase: float
+) -> tuple[list[int], list[int], float]:
+    """Return the same for windows on the clock. It stops once the counts rule the phase out."""
+    accepted, jitter = sample.accepted, TUNING.jitter
+    loads = [
+        bisect_left(accepted, at)
+        - bisect_left(accepted, at - jitter - (at - jitter - phase) % seconds)
+        + 1
+        for at in sample.failed
+    ]
+    end, highest, most = len(accepted), 0, max(loads)
+    while end and highest < most and accepted[end - 1] >= sample.since:
+        start = accepted[end - 1] - (accepted[end - 1] - phase) % seconds
+        first = min(end - 1, bisect_left(accepted, start, 0, end))
+        highest = max(highest, bisect_left(accepted, start + seconds - jitter, first, end) - first)
+        end = first
+    return [max(1, highest)], loads, accepted[-1] - (accepted[-1] - phase) % seconds
+
+
+def _phases(sample: Sample, seconds: float, named_wait: float) -> Iterator[tuple[float, float]]:
+    """Yield moments at which a window on the clock may have opened, and the share of each.
+
+    One has opened between each refusal and the next accepted request. The latest moment comes
+    first, since it is the safest.
+    """
+    accepted, failed = sample.accepted, sample.failed
+    reopened = {bisect_left(accepted, at): at for at in failed if at < accepted[-1]}
+    spans = [(at, accepted[index] - at) for index, at in reopened.items()][-3:]
+    if 0 < named_wait <= seconds:  # It is rounded up to a whole second.
+        spans.append((failed[-1] + named_wait - 1, 1.0))
+    start, doubt = min(spans, key=lambda span: span[1], default=(0.0, math.inf))
+    if doubt > seconds:
+        return
+    moments = (start + doubt * (part - 0.01) / _MOMENTS for part in range(_MOMENTS, 0, -1))
+    phases = [each for each in moments if all((each - at) % seconds <= gap for at, gap in spans)]
+    # A short window is met so often that the answers pin its phase down closely.
+    every = 1 if seconds <= _SHORT_WINDOW else len(phases) // _PHASES + 1
+    yield from ((phase, doubt / seconds / _MOMENTS * every) for phase in phases[::every])
