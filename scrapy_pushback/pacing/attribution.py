@@ -185,7 +185,8 @@ class Attribution:
 
     def found_healthy_page_failing(self, answer: Answer) -> None:
         self.bad_pages, self.next_check = "", _FIRST_CHECK
-        self.evidence(answer).is_lasting = False
+        evidence = self.evidence(answer)
+        evidence.is_lasting, evidence.passed = False, evidence.passed + 1
 
     def found_bad_pages(self, answer: Answer) -> None:
         self.bad_pages = answer.cause

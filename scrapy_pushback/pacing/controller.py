@@ -50,6 +50,8 @@ class Controller:
     limits: Limits
     least_gap: float = 0.0
     """The floor. Backoff multiplies the whole gap, so it must know of it."""
+    outer_floor: float = 0.0
+    """That of the latest failure, if another scope keeps it."""
     episode: Episode | None = None
     backoff_gap: float = 0.0
     paused_at: float = -math.inf
@@ -102,7 +104,7 @@ class Controller:
     def _healthy_gap(self) -> float:
         """What backoff multiplies. Under a limit with a burst, a failure costs a token too."""
         learned = min(self.learned.even_gap, self.limits.max_delay) if self.learned.guesses else 0.0
-        return max(self.least_gap, self.latency.gap, learned)
+        return max(self.least_gap, self.outer_floor, self.latency.gap, learned)
 
     @property
     def _whole_gap(self) -> float:
@@ -116,6 +118,7 @@ class Controller:
             self._log(attempt, None, now)  # It may yet end on a block page, so nothing more.
         elif answer.verdict in FAILURES or answer.verdict is Verdict.ERROR:
             gap, reaction.failed_with = self.gap, answer.cause
+            self.outer_floor = attempt.outer_floor
             reaction.fault = self._failed(attempt, answer, now, reaction)
             self._advise_retry(attempt, answer, reaction)
             if self.gap < gap:  # Only a healthy answer speeds a host up.
@@ -299,7 +302,7 @@ class Controller:
             self.attribution.found_healthy_page_failing(fit.answer)
         if self.limits.backoff:
             # The fit knows better how long a learned limit needs, so that part is not doubled.
-            doubled = 2 * max(self.least_gap, self.latency.gap, self.backoff_gap)
+            doubled = 2 * max(self.least_gap, self.outer_floor, self.latency.gap, self.backoff_gap)
             raised = max(doubled, TUNING.mild_backoff * self.learned_gap)
             self.backoff_gap = min(raised, self.limits.max_delay)
             is_retry = attempt.failed_at is not None

@@ -197,6 +197,7 @@ RUNNING: Fields = {
     **_attributes("floor", quickest_page=NUMBER, spread=NUMBER, likely_arrival=TIME),
     **_attributes(
         "controller",
+        outer_floor=NUMBER,
         backoff_gap=NUMBER,
         paused_at=TIME,
         answered_at=TIME,
@@ -233,6 +234,7 @@ ATTEMPT = record(
         failed_with=TEXT,
         sent=TIME,
         latency=NUMBER,
+        outer_floor=NUMBER,
         failed_at=optional(TIME),
         redirected_at=optional(TIME),
     ),

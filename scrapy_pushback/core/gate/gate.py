@@ -66,6 +66,9 @@ class Gate:
     def has_waiters(self, route: Route) -> bool:
         return route in self._lines
 
+    def has_waiters_in(self, scope: str) -> bool:
+        return any(scope == route.scope or scope in route.extras for route in self._lines)
+
     def waiters_ahead_of(self, route: Route) -> Blocker | None:
         """Return a scope of the route that requests already wait for here, if there is one."""
         if not self._lines:

@@ -15,6 +15,7 @@ from scrapy import Request
 from scrapy.http import Headers
 from scrapy.http.request import NO_CALLBACK
 from scrapy.utils.defer import deferred_from_coro
+from scrapy.utils.httpobj import urlparse_cached
 
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.crawl import Crawl
@@ -24,7 +25,8 @@ from scrapy_pushback.core.learning.owner import suspect_of
 from scrapy_pushback.core.learning.stand_ins import StandIns
 from scrapy_pushback.core.request.state import FetchState, is_our_own
 from scrapy_pushback.pacing.records import Action, Step
-from scrapy_pushback.protocol.verdict import Verdict
+from scrapy_pushback.protocol.paths import section_of
+from scrapy_pushback.protocol.verdict import FAILURES, Verdict
 
 # Meta keys that describe an earlier download, and not what to ask for.
 _SPENT_META = ("_pushback", "pushback_latency", "redirect_", "retry_times", "cached_response")
@@ -35,6 +37,7 @@ _LARGEST_PAGE = 5 * 2**20
 _BRIEF_WINDOW, _LEAST_ROOM = 60.0, 20
 # Seconds for which one control page serves. A recent one is less likely to have gone.
 _KEPT_FOR = 5.0
+_MOST_SECTIONS = 8
 # Seconds that other requests are kept back, for a control request to reach the gate first.
 _HEAD_START = 0.05
 
@@ -56,9 +59,12 @@ class Controls:
         self._gate = gate
         self._stand_ins = StandIns(crawl, gate)
         self._pages: dict[str, _ControlPage] = {}
+        self._by_section: dict[str, dict[str, _ControlPage]] = {}
+        """For each scope that has had a failure, pages of the latest sections that were served."""
         self._on_the_way: dict[str, Request] = {}
         """Each scope's control request that has yet to pass the gate."""
         crawl.hooks.forgotten.append(lambda name: self._pages.pop(name, None))
+        crawl.hooks.forgotten.append(lambda name: self._by_section.pop(name, None))
 
     def must_wait(self, download: Download) -> bool:
         """Whether a pace wants to test the host with another request before this one."""
@@ -81,15 +87,28 @@ class Controls:
                 known = self._pages.get(name)
                 if download.is_cached:
                     self._drop_page(name, download.request.url)
-                elif known is None or download.sent - known.served_at >= _KEPT_FOR:
+                elif known is None or self._is_wanted(name, download, known):
                     self._keep_page(name, download)
+        elif download.answer and download.answer.verdict in FAILURES and not download.is_control:
+            self._choose_page_like(download)
         scope = suspect_of(self._scopes, route)
         wants_control = self._scopes.paces[scope].wants_control
         if wants_control or route in self._stand_ins.aside:
             has_page = self._has_page(scope)
-            if wants_control and has_page and self._gate.has_waiters(route):
+            if wants_control and has_page and self._gate.has_waiters_in(scope):
                 self._send_ahead(scope)
             self._stand_ins.finished(route, is_needed=not has_page)
+
+    def _is_wanted(self, scope: str, download: Download, known: _ControlPage) -> bool:
+        sections = self._by_section.get(scope)
+        is_new = sections is not None and _section_of(download) not in sections
+        return is_new or download.sent - known.served_at >= _KEPT_FOR
+
+    def _choose_page_like(self, failed: Download) -> None:
+        """A limiter may guard one section alone, and a page from elsewhere would not show it."""
+        sections = self._by_section.setdefault(failed.owner, {})
+        if page := sections.get(_section_of(failed)):
+            self._pages[failed.owner] = page
 
     def _has_page(self, scope: str) -> bool:
         """A stated limit that is nearly spent is kept for the spider's own requests."""
@@ -107,7 +126,11 @@ class Controls:
     def _drop_page(self, scope: str, url: str) -> None:
         """A page that a CDN answers can't test the server behind it."""
         if scope in self._pages and self._pages[scope].url == url:
-            del self._pages[scope]
+            self._forget_page(scope)
+
+    def _forget_page(self, scope: str) -> None:
+        self._pages.pop(scope, None)
+        self._by_section.get(scope, {}).clear()
 
     def _keep_page(self, scope: str, download: Download) -> None:
         """Keep a healthy request as a scope's control page, if it may be repeated."""
@@ -124,6 +147,10 @@ class Controls:
             self._pages[scope] = _ControlPage(
                 request.url, request.headers.copy(), kept, download.sent, download.budgets
             )
+            if (sections := self._by_section.get(scope)) is not None:
+                sections[_section_of(download)] = self._pages[scope]
+                if len(sections) > _MOST_SECTIONS:
+                    del sections[next(iter(sections))]
 
     def _send_ahead(self, scope: str) -> None:
         """Send a control request to the front of the line, for a request that waits there."""
@@ -160,4 +187,8 @@ class Controls:
             if self._on_the_way.get(scope) is request:
                 # A middleware has dropped or answered it, as it would the next time.
                 del self._on_the_way[scope]
-                self._pages.pop(scope, None)
+                self._forget_page(scope)
+
+
+def _section_of(download: Download) -> str:
+    return section_of(urlparse_cached(download.request).path)

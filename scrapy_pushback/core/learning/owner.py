@@ -3,7 +3,7 @@
 A healthy answer is every scope's. A failure has one *owner*, and the other scopes take no
 notice of it. That is the narrowest scope whose limit could explain it: a named quota that is
 spent, a limited path, an account, a group of hosts, or else the main pace. So a spent key
-stops no other, and an outage is still the whole host's.
+stops no other, and an outage is the whole host's once it has several.
 """
 
 from __future__ import annotations
@@ -15,8 +15,13 @@ from scrapy_pushback.protocol.verdict import Answer, Verdict
 
 
 def owner_of(scopes: Scopes, route: Route, answer: Answer) -> str:
-    if not (route.extras and may_be_a_limit(answer)):
+    if not route.extras:
         return route.scope
+    # Evidence that was split between two scopes would mislead both, for no other account's gain.
+    is_only_account = route.account and scopes.accounts[route.host] <= 1
+    widest = route.account if is_only_account else route.scope
+    if not may_be_a_limit(answer):
+        return widest
     # A limiter refuses in one way, so other failures are none of its scope's business.
     kinds = {kind_of(name): name for name in route.extras}
     if "quota" in kinds and answer.quota_is_spent:
@@ -27,7 +32,7 @@ def owner_of(scopes: Scopes, route: Route, answer: Answer) -> str:
         return kinds["account"]
     if "group" in kinds and scopes[kinds["group"]].may_be_limiters(answer):
         return kinds["group"]
-    return route.scope
+    return widest
 
 
 def suspect_of(scopes: Scopes, route: Route) -> str:

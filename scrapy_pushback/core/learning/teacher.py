@@ -135,6 +135,8 @@ class Teacher:
         self, scope: str, attempt: Attempt, answer: Answer, download: Download
     ) -> Reaction:
         pace, now = self._scopes.paces[scope], clock.now()
+        if scope != download.route.host and kind_of(scope) in {"host", "account"}:
+            attempt.outer_floor = max(download.pace.limits.delay, download.host.robots_delay)
         reaction = pace.answered(attempt, answer, now)
         if reaction.started_pushing_back:
             wait = max(pace.held_until - now, 0.0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -51,6 +52,8 @@ class Scopes:
         self.paces: dict[str, HostPace] = _Paces(self._create)
         self.budgets: dict[str, Budget] = {}
         """What each stated limit has spent."""
+        self.accounts: Counter[str] = Counter()
+        """How many accounts each host has had."""
         self.stopped: dict[str, str] = {}
         """The reason for each scope that was stopped and has not answered since."""
         self.stated = StatedLimits()
@@ -130,6 +133,7 @@ class Scopes:
         ]
         for _, name in sorted(idle)[:-MAX_IDLE_SCOPES]:
             del self.paces[name]
+            self.accounts.pop(name, None)
             self.budgets.pop(name, None)
             self.stopped.pop(name, None)
             for forget in self._hooks.forgotten:
@@ -141,6 +145,8 @@ class Scopes:
         if kind == "limit" and (rates := self.stated.rates.get(subject_of(name))):
             self.budgets[name] = Budget(rates)
             self.used_patterns.add(subject_of(name))
+        if kind == "account":
+            self.accounts[subject_of(name)] += 1
         if kind == "quota":  # Nothing says how much it has left until one request is answered.
             pace.quotas = DeclaredQuotas(concurrency=1)
         for wrap in self._hooks.wrap_pace:

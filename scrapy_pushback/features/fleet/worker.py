@@ -43,6 +43,8 @@ class Worker:
         self._fleet = Membership(core.crawler, core.decisions, venue, self)
         self._leases = LeaseTable(core, self._fleet, venue.clock)
         self._rules = SharedRules(core, self._fleet.submit)
+        self._asked: dict[str, PaceLease] = {}
+        """For a main scope, the lease of another that one of its requests is waiting for."""
         self._ticker = create_looping_call(self._tick)
         core.hooks.wrap_pace.append(self._leases.add)
         core.hooks.due.append(self._due)
@@ -77,6 +79,8 @@ class Worker:
             if fleet.is_cut_off:
                 return due
         due = max(due, fleet.rejoined_at + _QUIET_AFTER_REJOINING)
+        if self._asked and self._would_overtake(route.scope, extras):
+            return math.inf
         if not extras:
             return self._due_with_main_leases(scope, host, due, now)
         # Our copies may be out of date, but the truth can only be later.
@@ -92,11 +96,20 @@ class Worker:
             if not self._leases.obtain(lease, now):
                 for earlier in held:
                     earlier.awaits_other = True
+                self._asked[route.scope] = lease
                 return math.inf
             held.append(lease)
         for lease in held:
             lease.stop_awaiting()
         return due
+
+    def _would_overtake(self, scope: str, extras: list[PaceLease]) -> bool:
+        """A lone worker gets any lease in one round trip, so its requests keep their order."""
+        lease = self._asked.get(scope)
+        if lease and (lease.requested_at is None or len(self._fleet.workers) > 1):
+            del self._asked[scope]
+            return False
+        return lease is not None and lease not in extras
 
     def _permitted(self, download: Download) -> None:
         for name in download.route.names:

@@ -73,3 +73,13 @@ async def test_the_sites_own_delay_holds_however_uneven_the_way_in(web):
     web.travel_time = lambda: next(times)
     await crawl(site.urls(60), DOWNLOAD_DELAY=1, ROBOTSTXT_OBEY=True)
     assert min(gaps(site.hits)) >= 1
+
+
+@pytest.mark.parametrize("meta", [{"download_slot": "lane"}, {"pushback_account": "key"}])
+async def test_backoff_starts_from_the_hosts_delay_in_any_scope(serve, meta):
+    site = serve(
+        lambda hit: 429 if hit.number == 6 else None, robots="User-agent: *\nCrawl-delay: 2"
+    )
+    requests = [Request(url, meta=meta) for url in site.urls(10)]
+    await crawl(requests, ROBOTSTXT_OBEY=True, AUTOTHROTTLE_MAX_DELAY=60)
+    assert max(gaps(site.pages)) >= 2.2

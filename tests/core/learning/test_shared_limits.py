@@ -105,3 +105,11 @@ async def test_a_dissolved_group_gives_its_members_their_own_limits_back(web):
     rates = {}
     await crawl(own.urls(220), Wandering, **BUDGET | {"ROBOTSTXT_OBEY": False})
     assert rates == {"shared_limit": 0, "own_limit": pytest.approx(1, rel=0.3)}
+
+
+async def test_a_section_that_refuses_with_403_is_not_taken_for_forbidden_pages(web):
+    limiter = Bucket(1, 5, 403)
+    site = web.serve(behind(lambda hit: limiter(hit) if "search" in hit.path else None))
+    urls = [site.url(f"/{'search' if n % 4 == 3 else 'pages'}/{n}") for n in range(120)]
+    spider = await crawl(urls, **BUDGET)
+    assert len(spider.responses) == 120
