@@ -248,6 +248,8 @@ class Controller:
         return not (may_be_refused and self._fit(answer, now).refusal > 0.5)
 
     def _page_failed(self, attempt: Attempt, answer: Answer, reaction: Reaction) -> None:
+        if attempt.repeats >= SEVERAL - 1 and not self.attribution.is_limiters(answer):
+            self.attribution.evidence(answer).is_lasting = True
         log, is_in_a_bad_run = self.learned.log, answer.cause == self.attribution.bad_pages
         # A limiter counts a bad page like any other, as it did the last time. But one refusal that
         # is logged as accepted would rule out the true limiter, so a 429 stays what it says.

@@ -26,6 +26,7 @@ CONTROLS_THAT_CLEAR_THE_HOST = 3
 SEVERAL = 3
 # A pause for a host that has not refused before is at most this many times the time waited so far.
 _GROWTH = 8
+_MOST_DOUBLINGS = 8
 # So many pages that fail in a row, from all over the queue, are hardly all bad.
 _TOO_MANY_BAD_PAGES = 12
 # A try that is refused is worth this many seconds, and this share of the time waited so far.
@@ -48,6 +49,8 @@ class Episode:
     """Requests that failed although they were sent after a pause."""
     other_failures: int = 0
     """Those of them that failed in another way than the first."""
+    hasty_tries: int = 0
+    """Pauses in a row for which the fit asked hardly any time."""
     pages: int = 0
     """Different pages that have failed."""
     control_failed: bool = False
@@ -102,7 +105,10 @@ class Episode:
             pause = min(pause, max(limits.max_delay, elapsed / 2))
         if not self.is_known:
             pause = min(pause, _GROWTH * max(elapsed, 1.0))
-        self.pause = max(pause, least)
+        # If the fit keeps saying that the host is open, it is wrong.
+        self.hasty_tries = self.hasty_tries + 1 if pause < 2 * least else 0
+        doubled = least * 2 ** min(self.hasty_tries - 2, _MOST_DOUBLINGS)
+        self.pause = max(pause, least, min(doubled, limits.max_delay))
 
     def is_tested_by(self, answer: Answer) -> bool:
         """Whether a failed page's retry should be the next request.

@@ -38,6 +38,7 @@ _LEAST_GAIN = 0.08
 _SURE = 0.9
 # Factor on the rate while refusals cost more time than the crawling between them.
 _CUT = 0.7
+_SPARE_IF_DEAR = 2  # Tokens.
 # Without any limit, a host is expected to be at least this many times as fast.
 _UNLIMITED = 5
 # Seconds. It is longer than any gap, and unlike infinity it can be stored as JSON.
@@ -104,7 +105,8 @@ class Guess:
         cost = TUNING.refusal_price * self.limiter.gap + self.penalty
         price = self._odds_of_no_change * cost
         longest = min(TUNING.longest_trust * trouble, price / _LEAST_GAIN / TUNING.horizon)
-        longest /= 2**climbs
+        # If we were sure of a limit that a test has passed, the site has changed.
+        longest /= (4 if self.is_sure else 2) ** climbs
         if min(map(self._patience, ladder[1:]), default=0.0) > longest:
             # The odds are those of a site that never changes. The more tests have passed in spite
             # of them, the sooner the next one comes, and the larger is its step.
@@ -166,12 +168,11 @@ class Guess:
         if old.is_sure and self.is_sure:
             self.confirmations = old.confirmations + (not is_a_surprise)
         if is_a_surprise:
-            self.untested_since = old.untested_since
+            self.untested_since = now if is_dear else old.untested_since
             self._add_a_margin(old, now)
         least_gap = old.limiter.gap / (_CUT if is_a_surprise or old.climbs > 0 else 1.0)
         if is_dear and not self.is_sure and self.limiter.gap < least_gap:
             self._put_below(even_rate(least_gap, now))
-            self.untested_since = now
 
     def _add_a_margin(self, old: Guess, now: float) -> None:
         """Go slower than the fit says, since the site has lately refused what such fits allowed."""
@@ -203,7 +204,9 @@ class Guess:
         due = allowed = limiter.due(log, self.signature, requests)
         if limiter.kind is Kind.BUCKET:
             # A bucket that surprises us may have other users, so some tokens are left for them.
-            due += min(self.surprises, (limiter.size - 1) / 2) * limiter.gap
+            # Its size is not known exactly either, which matters where a refusal is dear.
+            spare = self.surprises + _SPARE_IF_DEAR * (self.penalty > BRIEF)
+            due += min(spare, (limiter.size - 1) / 2) * limiter.gap
         # A slow window still allows a burst, which may be too much for a faster limiter. Where a
         # refusal is dear, a request has to suit every rung.
         is_dear = max(self.penalty, self.closed_for) > BRIEF

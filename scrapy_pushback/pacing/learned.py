@@ -146,6 +146,7 @@ class LearnedLimits:
         weight = 0.5 ** (idle / TUNING.memory_half_life)
         for guess in self.guesses:
             guess.trust *= weight
+            guess.vain_tests *= weight
             guess.untested_since = now
             guess.retest_at = now + max(0.0, guess.retest_at - stopped) * weight
 

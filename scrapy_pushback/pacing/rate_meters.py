@@ -40,7 +40,7 @@ def plain_rates(sample: Sample) -> Iterator[Candidate]:
     The load is the rate of an even pace that would leave the same exponentially fading count.
     Refused requests count too, since a load shedder accepts no more however many are sent.
     """
-    accepted = sample.accepted
+    accepted, latest = sample.accepted, sample.arrivals[-1]
     before = [bisect_left(accepted, at) for at in sample.failed]
     first = max(1, bisect_left(accepted, sample.since))
     if len(set(before)) > 2:  # The first burst says nothing of a rate that has to last.
@@ -52,7 +52,8 @@ def plain_rates(sample: Sample) -> Iterator[Candidate]:
             served, refused, STEEPNESSES
         ):
             prior = _PLAIN / len(_MEMORIES) * share_of_rates(rate, above) * likelihood
-            yield Candidate(even_rate(1 / rate, accepted[-1]), prior, explains, overloads)
+            fading = memory * math.log(max(1.0, loads[latest] / rate))
+            yield Candidate(even_rate(1 / rate, latest + fading), prior, explains, overloads)
 
 
 def _fading_rates(arrivals: list[float], memory: float) -> dict[float, float]:

@@ -50,7 +50,7 @@ class Attempt:
     latency: float = 0.0
     """Seconds for the whole fetch so far: redirects and earlier attempts count."""
     outer_floor: float = 0.0
-    """The least gap that another scope has set for it, as a host does for its slots and accounts."""
+    """The least gap that another scope has set for it, as a host does for its slots."""
     hops: int = 0
     redirected_at: float | None = None
     """When the request was sent that this scope redirected here, if it did."""

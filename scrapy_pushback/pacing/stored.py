@@ -172,7 +172,9 @@ _EVIDENCE = _attributes(
     signature=TEXT, chance=NUMBER, score=NUMBER, alarms=COUNT, is_lasting=FLAG, passed=COUNT
 )
 _EPISODE = _attributes(
-    **dict.fromkeys(("failed_tries", "other_failures", "pages", "controls_passed"), COUNT),
+    **dict.fromkeys(
+        ("failed_tries", "hasty_tries", "other_failures", "pages", "controls_passed"), COUNT
+    ),
     **dict.fromkeys(("was_a_test", "is_known", "control_failed", "page_was_healthy"), FLAG),
     answer=ANSWER,
     began=TIME,

@@ -118,7 +118,7 @@ class Retrier:
         if self.policy.is_uncounted(request, failure):
             new.free_retries = state.free_retries + 1
         else:
-            wait = max(wait, self._wait_before_retry(failure, max(0, own_failures)))
+            wait = max(wait, self._wait_before_retry(request, failure, max(0, own_failures)))
         if wait:
             hold_back(retry, clock.now() + wait)
         new.retries = retries
@@ -155,10 +155,12 @@ class Retrier:
         self._decisions.record(route_of(request).scope, Step(Action.RETRY, cause, reason), retry)
         return retry
 
-    def _wait_before_retry(self, failure: LastFailure, retries: int) -> float:
+    def _wait_before_retry(self, request: Request, failure: LastFailure, retries: int) -> float:
         """A page that failed on its own waits on its own, and holds up no other."""
         if failure["verdict"] == Verdict.BLOCKED:
-            waits = _WAITS_AFTER_BLOCKS
+            # Another page should be served in between, since that shows which is at fault.
+            least = min(2 * self._scopes[route_of(request).scope].gap, _WAITS_AFTER_BLOCKS[-1])
+            waits = tuple(max(least, each) for each in _WAITS_AFTER_BLOCKS)
         elif failure.get("fault") in {AtFault.PAGE, AtFault.CHANCE}:
             waits = _WAITS_AFTER_ERRORS
         else:
