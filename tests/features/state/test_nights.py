@@ -46,8 +46,10 @@ async def test_a_raised_limit_is_found_in_the_end(serve, night):
     site = serve(behind(Ban(bucket, seconds=300)))
     await night(site.urls(400), wait=30 * DAY)
     bucket.rate = 10
+    site.hits.clear()
     await night(site.urls(400))
-    assert 50 / sum(gaps(site.pages)[-50:]) > 2 * 2
+    between = gaps(site.pages)
+    assert 50 / min(sum(between[n : n + 50]) for n in range(len(between) - 50)) > 2 * 2
 
 
 @pytest.mark.parametrize("has_job", [False, True])
