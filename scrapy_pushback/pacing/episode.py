@@ -26,6 +26,8 @@ CONTROLS_THAT_CLEAR_THE_HOST = 3
 SEVERAL = 3
 # A pause for a host that has not refused before is at most this many times the time waited so far.
 _GROWTH = 8
+# Seconds. This ends the commonest ban that each request starts again, which is mod_evasive's.
+_SILENCE = 10.3
 _MOST_DOUBLINGS = 8
 # So many pages that fail in a row, from all over the queue, are hardly all bad.
 _TOO_MANY_BAD_PAGES = 12
@@ -45,6 +47,7 @@ class Episode:
     """The host has refused like this before."""
     pause: float = 0.0
     """Seconds of silence before the latest request."""
+    longest_pause: float = 0.0
     failed_tries: int = 0
     """Requests that failed although they were sent after a pause."""
     other_failures: int = 0
@@ -105,6 +108,11 @@ class Episode:
             pause = min(pause, max(limits.max_delay, elapsed / 2))
         if not self.is_known:
             pause = min(pause, _GROWTH * max(elapsed, 1.0))
+        # A ban that each request starts again ends only in a silence, so a short one is tried.
+        may_be_a_ban = fit.lasting > 0.1 and not self.answer.may_be_outage
+        if may_be_a_ban and self.longest_pause < _SILENCE < 2 * pause:
+            pause = _SILENCE
+        self.longest_pause = max(self.longest_pause, pause)
         # If the fit keeps saying that the host is open, it is wrong.
         self.hasty_tries = self.hasty_tries + 1 if pause < 2 * least else 0
         doubled = least * 2 ** min(self.hasty_tries - 2, _MOST_DOUBLINGS)

@@ -38,8 +38,8 @@ _WAVERING, _ONE_IN = 0.5, 12
 # The share of failures that begin a ban or an outage, and the seconds that one may last.
 _LASTING = 0.15
 _BRIEF, _AGES = 1.0, 86400.0
-# The share of bans that each request starts again, and the most seconds of such a ban.
-_RENEWING, _LONGEST_RENEWING = 0.2, 30
+# The odds that each request starts a short ban again, and the most seconds of such a ban.
+_RENEWING, _LONGEST_RENEWING = 0.5, 30
 # Factor on the weight of a ban that is as long as the host's last one.
 _BANS_ALIKE = 30
 # A host that is down fails with a server error, or does not answer. It rarely blocks.

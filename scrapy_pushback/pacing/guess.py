@@ -26,7 +26,8 @@ from scrapy_pushback.pacing.tuning import TUNING
 # The odds that a test is refused, for rungs that no fit has weighed. One above a limit that has
 # proved to be too low is likely to pass, since the site has changed.
 _ODDS_ABOVE_THE_TOP, _ODDS_AFTER_A_CHANGE, _ODDS_ABOVE_A_MARGIN = 5.0, 1.0, 2.0
-_ODDS_AFTER_A_FALL = 1.2  # A limit that has fallen often comes back.
+# A limit that has fallen often comes back, so that is tested until so many tests were in vain.
+_ODDS_AFTER_A_FALL, _TESTS_AFTER_A_FALL = 8.0, 7
 _MOST_CONFIRMATIONS = 2  # Each test that confirms the limit adds the first odds again.
 _MOST_DOUBLINGS = 5
 BRIEF, _LEAST_TROUBLE = 5.0, 30.0  # Seconds.
@@ -114,6 +115,7 @@ class Guess:
             ladder[1:] = [r for r in ladder[1:] if r.limiter.gap * self.step <= self.limiter.gap]
         if len(ladder) == 1:
             ladder.append(self._make_up_a_rung(now))
+        self._add_the_former_rung(now)
         seconds, best = min((self._patience(ladder[n]), n) for n in range(1, len(ladder)))
         del ladder[1:best]
         if ladder[1].limiter.kind is Kind.NONE and self.step <= _LARGEST_STEP:
@@ -140,12 +142,18 @@ class Guess:
         price = odds * (TUNING.refusal_price * (faster_gap or gap / _UNLIMITED) + penalty)
         return price / wasted_share / TUNING.horizon
 
+    def _add_the_former_rung(self, now: float) -> None:
+        limiter, chance = self.ladder[0]
+        fall = limiter.gap / self.former_gap
+        is_a_rate = limiter.kind is not Kind.CONNECTIONS
+        if is_a_rate and fall > _FIRST_STEP_TO_NO_LIMIT and self.vain_tests < _TESTS_AFTER_A_FALL:
+            self.ladder.append(Rung(limiter.scaled(fall, now), chance / (1 + _ODDS_AFTER_A_FALL)))
+            self.ladder.sort(key=lambda rung: -rung.limiter.gap)
+
     def _make_up_a_rung(self, now: float) -> Rung:
         limiter, chance = self.ladder[0]
         faster = Limiter(Kind.NONE) if self.step > _LARGEST_STEP else limiter.scaled(self.step, now)
         odds = _ODDS_AFTER_A_CHANGE if self.is_above_the_top else self._odds_of_no_change
-        if self.former_gap < limiter.gap / _FIRST_STEP_TO_NO_LIMIT:
-            odds = min(odds, _ODDS_AFTER_A_FALL * (1 + self.confirmations))
         # A whole request more may be a far larger step than was meant, and is as much less likely.
         odds *= (1 - faster.gap / limiter.gap) / (1 - 1 / self.step)
         self.step, self.is_above_the_top = self.step**2, True

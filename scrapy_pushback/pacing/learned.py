@@ -169,8 +169,9 @@ def guesses_of(fit: Fit, now: float) -> list[Guess]:
 
 
 def _ladder(weighed: list[Weighed]) -> list[Rung]:
-    # A sliding window is the safest of those that are equally fast, and its candidate comes first.
-    weighed = sorted(weighed, key=lambda each: -each.limiter.gap)
+    # Of those that are equally fast, the safest is the shortest, and then the sliding one, which
+    # is listed first.
+    weighed = sorted(weighed, key=lambda each: (-each.limiter.gap, each.limiter.seconds))
     slower = [0.0, *accumulate(each.weight for each in weighed)]
     ladder: list[Rung] = []
     for share in (TUNING.first_risk, *_RUNGS):

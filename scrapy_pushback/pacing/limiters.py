@@ -66,7 +66,8 @@ class Limiter:
         return due and due + (requests - at_once) * self.gap
 
     def _room_for(self, requests: int, log: Log, refusal: str) -> float:
-        kind, margin = self.kind, 2 * TUNING.jitter
+        kind = self.kind
+        margin = 2 * (TUNING.jitter if kind is Kind.BUCKET else TUNING.window_jitter)
         if kind is Kind.BUCKET:
             return self.mark - self.seconds + self.gap + min(margin, (self.seconds - self.gap) / 2)
         if kind in {Kind.FIXED_WINDOW, Kind.CLOCK_WINDOW}:

@@ -179,6 +179,7 @@ _EPISODE = _attributes(
     answer=ANSWER,
     began=TIME,
     pause=NUMBER,
+    longest_pause=NUMBER,
 )
 _FAILURES = _attributes(
     **dict.fromkeys(("last_failure", "gives_up_at"), TIME),

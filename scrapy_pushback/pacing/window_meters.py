@@ -33,7 +33,7 @@ def windows(sample: Sample, named_wait: float) -> Iterator[Candidate]:
     recent = accepted[bisect_left(accepted, sample.since) :]
     for seconds, share in LENGTHS.items():
         # Jitter gets the benefit of the doubt, here and in the other meters.
-        short, long = seconds - TUNING.jitter, seconds + TUNING.jitter
+        short, long = seconds - TUNING.window_jitter, seconds + TUNING.window_jitter
         refused = _counts(accepted, failed, long)
         highest = _highest_count(accepted, len(accepted) - len(recent), short, max(refused))
         meters = [
@@ -91,7 +91,7 @@ def _count_windows(sample: Sample, seconds: float) -> tuple[list[int], list[int]
     first = 0
     while first < len(accepted):
         start = accepted[first]
-        end = max(first + 1, bisect_left(accepted, start + seconds - TUNING.jitter, first))
+        end = max(first + 1, bisect_left(accepted, start + seconds - TUNING.window_jitter, first))
         opened.append(start)
         if accepted[end - 1] >= sample.since:
             counts.append(end - first)
@@ -99,7 +99,7 @@ def _count_windows(sample: Sample, seconds: float) -> tuple[list[int], list[int]
     loads = []
     for at in sample.failed:
         start = opened[max(0, bisect_left(opened, at) - 1)]
-        is_inside = at < start + seconds + TUNING.jitter
+        is_inside = at < start + seconds + TUNING.window_jitter
         loads.append(1 + is_inside * (bisect_left(accepted, at) - bisect_left(accepted, start)))
     return counts, loads, opened[-1]
 
@@ -108,7 +108,7 @@ def _count_clock_windows(
     sample: Sample, seconds: float, phase: float
 ) -> tuple[list[int], list[int], float]:
     """Return the same for windows on the clock. It stops once the counts rule the phase out."""
-    accepted, jitter = sample.accepted, TUNING.jitter
+    accepted, jitter = sample.accepted, TUNING.window_jitter
     loads = [
         bisect_left(accepted, at)
         - bisect_left(accepted, at - jitter - (at - jitter - phase) % seconds)

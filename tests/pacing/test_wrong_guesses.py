@@ -8,7 +8,16 @@ from scrapy import Request
 from scrapy.pipelines.files import FilesPipeline
 
 from tests.support.crawling import Recorder, crawl
-from tests.support.models import CAPTCHA, Bucket, Flaky, Outage, SlidingWindow, behind
+from tests.support.models import (
+    CAPTCHA,
+    Ban,
+    Bucket,
+    FixedWindow,
+    Flaky,
+    Outage,
+    SlidingWindow,
+    behind,
+)
 from tests.support.score import BUDGET, CaptchaAware, World, pages, score
 from tests.support.site import RESET, Reply, redirect
 from tests.support.virtual import Web
@@ -198,3 +207,21 @@ async def test_an_outage_teaches_no_limit(web, reply):
     reopened = next(hit.time for hit in result.site.pages if hit.elapsed >= 150)
     assert sum(0 <= hit.time - reopened < 10 for hit in result.site.pages) >= 0.85 * 10 * FREE
     assert not result.spider.decided("finding")
+
+
+@pytest.mark.parametrize("phase", [0.1, slow(0.5), slow(0.9)])
+async def test_a_ban_that_each_request_starts_again_gets_its_silence(web, phase):
+    ban = Ban(FixedWindow(8, 1, phase, refusal=403), 10, renews=True)
+    site = web.serve(behind(ban), host=HOST)
+    await crawl(site.urls(60), **BUDGET)
+    first = next(hit for hit in site.pages if hit.status == 403)
+    served = next(hit for hit in site.pages if hit.status == 200 and hit.time > first.time + 1)
+    assert served.time - first.time < 25
+
+
+async def test_a_limit_that_has_fallen_is_soon_found_to_be_back(web):
+    limit = Bucket(lambda now: 4 if 60 < now < 100 else 12, 5)
+    site = web.serve(behind(limit), host=HOST)
+    await crawl(site.urls(1500), **BUDGET)
+    served = sum(140 <= hit.elapsed < 150 and hit.status == 200 for hit in site.pages)
+    assert served > 2 * 4 * 10
