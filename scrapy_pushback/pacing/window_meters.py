@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator
 from operator import sub
 
@@ -26,6 +27,8 @@ _SHARED, _SHARED_LENGTHS = 0.05, (10, 30, 60)
 # A window on the clock is tried at so many phases, which are taken from so many moments.
 _PHASES, _MOMENTS = 12, 60
 _SHORT_WINDOW = 5.0
+# Factor on the weight of a fixed window for each count that is over its size.
+_MISCOUNT = 0.05
 
 
 def windows(sample: Sample, named_wait: float) -> Iterator[Candidate]:
@@ -44,6 +47,8 @@ def windows(sample: Sample, named_wait: float) -> Iterator[Candidate]:
         is_likely = 2 * max(refused) > highest and (share >= _COMMON or named_wait)
         for phase, part in _phases(sample, seconds, named_wait) if is_likely else ():
             meters.append((Kind.CLOCK_WINDOW, part, *_count_clock_windows(sample, seconds, phase)))
+        if seconds <= _SHORT_WINDOW:
+            meters += _out_of_step(*meters[1])
         if share > _COMMON or seconds == 2:
             served, refused = _counts(arrivals, recent, short), _counts(arrivals, failed, long)
             meters.append((Kind.STRICT_WINDOW, 1.0, served, refused, 0.0))
@@ -54,6 +59,19 @@ def windows(sample: Sample, named_wait: float) -> Iterator[Candidate]:
                 sizes = share_of_rates(size / seconds, above / seconds)
                 prior = KINDS[kind] * share * part * sizes
                 yield Candidate(Limiter(kind, size, seconds, mark), prior, explains)
+
+
+def _out_of_step(
+    kind: Kind, part: float, counts: list[int], loads: list[int], opened: float
+) -> Iterator[tuple[Kind, float, list[int], list[int], float]]:
+    """Yield a fixed window's meter without its few highest counts, if many windows were full.
+
+    A request that was delayed across a window's edge puts the meter out of step for a while.
+    """
+    size, full = Counter(load - 1 for load in loads).most_common(1)[0]
+    miscounts = sum(count > size for count in counts)
+    if miscounts and full > miscounts + 1 and size > 1:
+        yield kind, part * _MISCOUNT**miscounts, [size], loads, opened
 
 
 def _shared_windows(seconds: float, served: list[int], refused: list[int]) -> Iterator[Candidate]:

@@ -6,6 +6,10 @@ import random
 
 import pytest
 
+from scrapy_pushback.pacing.fit import Fit
+from scrapy_pushback.pacing.learned import guesses_of
+from scrapy_pushback.pacing.log import Log
+from scrapy_pushback.protocol.verdict import Answer, Verdict
 from tests.support.models import Ban, Bucket, FixedWindow, SlidingWindow
 from tests.support.score import World, pages, score
 from tests.support.virtual import Web
@@ -59,3 +63,16 @@ def is_good_advice(seed):
 @pytest.mark.slow
 def test_the_suggested_limit_is_never_refused_and_nearly_reached():
     assert sum(map(is_good_advice, range(20))) >= 18
+
+
+def test_one_late_arrival_does_not_rule_out_a_fixed_window():
+    log, refusal = Log(), Answer(Verdict.SLOW_DOWN, "http_429", 429)
+    for window in range(12):
+        # The first request of one window seems to have been sent before the last one closed.
+        opens = 1.2 * window - 0.25 * (window == 6)
+        for number in range(9):
+            sent = opens if number == 0 else 1.2 * window + 0.02 * number
+            log.add(sent)
+            log.settle(sent, 1, refusal.cause if number == 8 else None)
+    (guess,) = guesses_of(Fit(log, refusal, 15, 0.03), 15)
+    assert (guess.limiter.size, guess.limiter.seconds) == (8, 1)
