@@ -67,12 +67,14 @@ def test_the_suggested_limit_is_never_refused_and_nearly_reached():
 
 def test_one_late_arrival_does_not_rule_out_a_fixed_window():
     log, refusal = Log(), Answer(Verdict.SLOW_DOWN, "http_429", 429)
+    chance, opens, before = random.Random(0), 0.0, 0.0
     for window in range(12):
-        # The first request of one window seems to have been sent before the last one closed.
-        opens = 1.2 * window - 0.25 * (window == 6)
-        for number in range(9):
-            sent = opens if number == 0 else 1.2 * window + 0.02 * number
+        times = [opens, *sorted(opens + chance.uniform(0, 0.95) for _ in range(8))]
+        if window == 6:  # Its first request was sent before the last window closed.
+            times[0] = before + 0.97
+        for number, sent in enumerate(times):
             log.add(sent)
             log.settle(sent, 1, refusal.cause if number == 8 else None)
-    (guess,) = guesses_of(Fit(log, refusal, 15, 0.03), 15)
+        before, opens = opens, opens + chance.uniform(1.03, 1.5)
+    (guess,) = guesses_of(Fit(log, refusal, opens, 0.03), opens)
     assert (guess.limiter.size, guess.limiter.seconds) == (8, 1)
