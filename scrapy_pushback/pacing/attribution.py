@@ -30,7 +30,7 @@ _FIRST_CHECK, _LONGEST_UNCHECKED_RUN = 3, 64
 _FIRST_CHECKS, _FALSE_ALARM = 12, 4
 # A block that passes comes from load, so it is far likelier than most failures to come again.
 _BLOCKS_IN_A_ROW = 0.2
-_OFTEN, _SURE = 0.05, 0.9
+_OFTEN = 0.05
 
 
 def is_repeat(failed_at: float | None, served_at: float) -> bool:
@@ -155,13 +155,9 @@ class Attribution:
         return not (evidence.is_lasting or evidence.passed)
 
     def needs_a_control(self, fit: Fit) -> bool:
-        """Whether only a control request can show that the host is behind such failures.
-
-        Bad pages can pass for a ban, but hardly ever fall just where a limiter would refuse.
-        """
-        answer, is_a_limiter = fit.answer, fit.refusal > _SURE
-        may_be_pages = self.evidence(answer).is_lasting and not is_a_limiter
-        is_common = self.is_ordinary_error(answer) or may_be_pages
+        """Whether only a control request can show that the host is behind such failures."""
+        answer = fit.answer
+        is_common = self.is_ordinary_error(answer) or self.evidence(answer).is_lasting
         return is_common and not self.is_limiters(answer)
 
     def may_prove_a_limit(self, signature: str) -> bool:

@@ -115,7 +115,7 @@ class Episode:
         self.longest_pause = max(self.longest_pause, pause)
         # If the fit keeps saying that the host is open, it is wrong.
         self.hasty_tries = self.hasty_tries + 1 if pause < 2 * least else 0
-        doubled = least * 2 ** min(self.hasty_tries - 2, _MOST_DOUBLINGS)
+        doubled = least * 2 ** min(self.hasty_tries - 2 * SEVERAL, _MOST_DOUBLINGS)
         self.pause = max(pause, least, min(doubled, limits.max_delay))
 
     def is_tested_by(self, answer: Answer) -> bool:

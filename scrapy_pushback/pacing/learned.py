@@ -16,6 +16,8 @@ from scrapy_pushback.pacing.records import Attempt
 from scrapy_pushback.pacing.tuning import TUNING
 
 _MOST_GUESSES = 3
+# So many tests that pass, above a limit with this confidence, show that the limit has risen.
+_CLIMBS_OF_A_RISE, _ALL_BUT_CERTAIN = 4, 0.98
 _SLIGHT = 0.1  # The confidence in a guess that the latest fit does not bear out.
 # Each rung of a ladder above the first is at least as fast as this share of the candidates.
 _RUNGS = (0.5, 0.7, 0.85, 0.95, 0.99)
@@ -75,6 +77,8 @@ class LearnedLimits:
         for index, guess in enumerate(self.guesses):
             if attempt.tests >> index & 1 and guess.is_disproved_by(attempt):
                 guess.climb(now)
+                if guess.climbs == _CLIMBS_OF_A_RISE and guess.confidence > _ALL_BUT_CERTAIN:
+                    self.log.excuse(0.0, is_sure=False)  # Those refusals were the old limit's.
                 self.learned_at = now
         self.guesses = tuple(g for g in self.guesses if g.limiter.kind is not Kind.NONE)
 

@@ -21,7 +21,7 @@ class Tuning:
 
     jitter: float = 0.004
     """Seconds by which the time between two requests may change on their way to the server."""
-    window_jitter: float = 0.01
+    window_jitter: float = 0.008
     """The same for the ends of a window. The request that opens one often finds the server idle."""
     first_risk: float = 0.4
     """The accepted chance that the first limiter to pace by is faster than the site's."""
