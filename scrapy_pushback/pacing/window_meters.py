@@ -70,7 +70,7 @@ def _out_of_step(
     """
     size, full = Counter(load - 1 for load in loads).most_common(1)[0]
     miscounts = sum(count > size for count in counts)
-    if miscounts and full > miscounts + 1 and size > 1:
+    if miscounts and full > miscounts + 1 and size > 1 and max(counts) <= 2 * size:
         yield kind, part * _MISCOUNT**miscounts, [size], loads, opened
 
 

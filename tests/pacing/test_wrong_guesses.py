@@ -220,8 +220,8 @@ async def test_a_ban_that_each_request_starts_again_gets_its_silence(web, phase)
 
 
 async def test_a_limit_that_has_fallen_is_soon_found_to_be_back(web):
-    limit = Bucket(lambda now: 4 if 60 < now < 100 else 12, 5)
+    limit = Bucket(lambda now: 4 if 25 < now < 65 else 12, 5)
     site = web.serve(behind(limit), host=HOST)
     await crawl(site.urls(1500), **BUDGET)
-    served = sum(140 <= hit.elapsed < 150 and hit.status == 200 for hit in site.pages)
+    served = sum(105 <= hit.elapsed < 115 and hit.status == 200 for hit in site.pages)
     assert served > 2 * 4 * 10
