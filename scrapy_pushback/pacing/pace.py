@@ -368,9 +368,16 @@ class HostPace:
         if is_hosts or (is_unjudged and verdict in FAILURES):
             self._spend_budget(attempt, answer, now)
             self._spare_the_host(reaction)
-        elif verdict in ANSWERS:
+        elif verdict in ANSWERS and not self._is_inconclusive(verdict):
             self.failure_budget = None
         return reaction
+
+    def _is_inconclusive(self, verdict: Verdict) -> bool:
+        """Whether an answer is a redirect that may end as the latest requests have.
+
+        A host that was given up gets the benefit of the doubt, or the chain could not go on.
+        """
+        return verdict is Verdict.HOP and self.episode is not None and self.gives_up_at == math.inf
 
     def _answered_while_new(self, attempt: Attempt, answer: Answer) -> None:
         self.is_new = attempt.is_robots
