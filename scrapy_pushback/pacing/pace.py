@@ -381,7 +381,7 @@ class HostPace:
 
     def _answered_while_new(self, attempt: Attempt, answer: Answer) -> None:
         self.is_new = attempt.is_robots
-        if not attempt.is_timed or self.limits.rate_only:
+        if not attempt.is_timed:
             return
         latency = self.controller.latency
         if attempt.is_robots and answer.verdict is Verdict.HEALTHY:

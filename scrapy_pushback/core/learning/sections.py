@@ -37,6 +37,8 @@ class RefusedSection:
     refused: int = 1
     accepted: int = 0
     accepted_elsewhere: int = 0
+    control_failed: bool = False
+    """One of its pages that had been served was refused as well."""
 
     def accept(self, section: str) -> None:
         if section == self.section:
@@ -72,17 +74,21 @@ class Sections:
             refused.accept(section_of(urlparse_cached(download.request).path))
 
     def refused(self, download: Download, answer: Answer, now: float) -> None:
-        if download.failed_at is not None or download.is_control:
+        if download.failed_at is not None or download.is_stand_in:
             return
         route, section = download.route, section_of(urlparse_cached(download.request).path)
         client = route.account or route.host
         refused = self._refused.get(client)
         if refused is None or (refused.section, refused.slot) != (section, route.scope):
-            self._refused[client] = RefusedSection(section, now, route.scope)
+            if not download.is_control:
+                self._refused[client] = RefusedSection(section, now, route.scope)
             return
-        refused.refused += 1
+        # A control request is chosen from the failing section, so chance had no part in that.
+        refused.refused += not download.is_control
+        refused.control_failed |= download.is_control
         # A section that has never been served may simply be forbidden or broken.
-        if refused.has_own_limiter and (refused.accepted or answer.names_the_rate):
+        was_served = refused.accepted or refused.control_failed
+        if refused.has_own_limiter and (was_served or answer.names_the_rate):
             self._limit(download, answer, self._refused.pop(client), now)
 
     def _limit(
