@@ -50,8 +50,8 @@ class Controller:
     limits: Limits
     least_gap: float = 0.0
     """The floor. Backoff multiplies the whole gap, so it must know of it."""
-    outer_floor: float = 0.0
-    """That of the latest failure, if another scope keeps it."""
+    outer_gap: float = 0.0
+    """What other scopes asked of the latest request. Backoff multiplies that too."""
     episode: Episode | None = None
     backoff_gap: float = 0.0
     paused_at: float = -math.inf
@@ -71,7 +71,6 @@ class Controller:
 
     @property
     def latency_gap(self) -> float:
-        """A scope that only keeps a rate follows latency too, but only to back off from it."""
         return 0.0 if self.limits.rate_only else self.latency.gap
 
     @property
@@ -104,21 +103,20 @@ class Controller:
     def _healthy_gap(self) -> float:
         """What backoff multiplies. Under a limit with a burst, a failure costs a token too."""
         learned = min(self.learned.even_gap, self.limits.max_delay) if self.learned.guesses else 0.0
-        return max(self.least_gap, self.outer_floor, self.latency.gap, learned)
+        return max(self.least_gap, self.outer_gap, self.latency_gap, learned)
 
     @property
     def _whole_gap(self) -> float:
         return max(self._healthy_gap, self.backoff_gap)
 
     def answered(self, attempt: Attempt, answer: Answer, now: float) -> Reaction:
-        reaction = Reaction()
+        reaction, self.outer_gap = Reaction(), attempt.outer_gap
         if answer.verdict is Verdict.HEALTHY:
             self._served(attempt, now, reaction)
         elif answer.verdict is Verdict.HOP:
             self._log(attempt, None, now)  # It may yet end on a block page, so nothing more.
         elif answer.verdict in FAILURES or answer.verdict is Verdict.ERROR:
             gap, reaction.failed_with = self.gap, answer.cause
-            self.outer_floor = attempt.outer_floor
             reaction.fault = self._failed(attempt, answer, now, reaction)
             self._advise_retry(attempt, answer, reaction)
             if self.gap < gap:  # Only a healthy answer speeds a host up.
@@ -206,7 +204,7 @@ class Controller:
             self.backoff_gap = healthy + excess if excess > healthy / 8 else 0.0
         if not attempt.is_timed:
             return
-        self.latency.follow(attempt, self.limits, self.concurrency, may_fall=is_fresh)
+        self.latency.follow(attempt, self.limits, self.concurrency)
         is_plain = attempt.in_flight and not attempt.hops and attempt.failed_at is None
         if is_plain and not self.limits.rate_only:
             self.queue.follow(attempt, self.latency, now)
@@ -304,7 +302,7 @@ class Controller:
             self.attribution.found_healthy_page_failing(fit.answer)
         if self.limits.backoff:
             # The fit knows better how long a learned limit needs, so that part is not doubled.
-            doubled = 2 * max(self.least_gap, self.outer_floor, self.latency.gap, self.backoff_gap)
+            doubled = 2 * max(self.least_gap, self.outer_gap, self.latency_gap, self.backoff_gap)
             raised = max(doubled, TUNING.mild_backoff * self.learned_gap)
             self.backoff_gap = min(raised, self.limits.max_delay)
             is_retry = attempt.failed_at is not None
@@ -328,7 +326,7 @@ class Controller:
             self._log(attempt, answer, now)
             self.wants_control, episode.answer = True, answer
             return AtFault.UNCLEAR
-        elif (is_other or not episode.is_proven) and attribution.is_the_page(attempt, answer):
+        elif self._says_nothing_of_the_host(episode, attempt, answer):
             self.learned.discard(attempt)
             self.wants_control = self.limits.backoff
             return AtFault.PAGE
@@ -355,6 +353,15 @@ class Controller:
                 self.learned.log.merge_failures(episode.began, episode.signature)
             self._plan_pause(episode, self._fit(episode.answer, now), now)
         return self._pause(episode, answer, now, reaction)
+
+    def _says_nothing_of_the_host(self, episode: Episode, attempt: Attempt, answer: Answer) -> bool:
+        """Whether a page would have failed like this anyway."""
+        attribution = self.attribution
+        if answer.cause == episode.signature:
+            is_open = not episode.is_proven or attempt.repeats >= SEVERAL - 1
+            return is_open and attribution.is_the_page(attempt, answer)
+        is_usual = attempt.failed_at is not None and attribution.evidence(answer).is_lasting
+        return is_usual or attribution.is_the_page(attempt, answer)
 
     def _plan_pause(self, episode: Episode, fit: Fit, now: float) -> None:
         reopenings = fit.reopenings(episode.began, self.learned.ban if episode.is_known else 0.0)

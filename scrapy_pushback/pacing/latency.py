@@ -50,7 +50,7 @@ class LatencyDelay:
         """Take a first page's latency even from an error, since there is no other yet."""
         self.gap = max(self.gap, min(latency / limits.target_concurrency, limits.max_delay))
 
-    def follow(self, attempt: Attempt, limits: Limits, concurrency: int, *, may_fall: bool) -> None:
+    def follow(self, attempt: Attempt, limits: Limits, concurrency: int) -> None:
         latency = max(attempt.latency, SHORTEST_LATENCY)
         # Each redirect hop has waited out a delay of its own, which counts toward this one.
         waited = attempt.hops * self.gap * limits.target_concurrency
@@ -72,5 +72,4 @@ class LatencyDelay:
         if is_outlier and deviation > 0:
             usual = max(usual, latency)
         target = usual / limits.target_concurrency
-        eased = (self.gap + target) / 2 if may_fall else self.gap
-        self.gap = min(max(target, eased), limits.max_delay)
+        self.gap = min(max(target, (self.gap + target) / 2), limits.max_delay)

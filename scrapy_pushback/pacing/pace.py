@@ -127,6 +127,10 @@ class HostPace:
         return self.controller.least_gap
 
     @property
+    def latency_gap(self) -> float:
+        return self.controller.latency_gap
+
+    @property
     def pages(self) -> int:
         """Healthy answers, in this run and in those that it goes on from."""
         return self.controller.attribution.pages
@@ -381,7 +385,7 @@ class HostPace:
 
     def _answered_while_new(self, attempt: Attempt, answer: Answer) -> None:
         self.is_new = attempt.is_robots
-        if not attempt.is_timed:
+        if not attempt.is_timed or self.limits.rate_only:
             return
         latency = self.controller.latency
         if attempt.is_robots and answer.verdict is Verdict.HEALTHY:

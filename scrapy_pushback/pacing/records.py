@@ -49,8 +49,8 @@ class Attempt:
     """The set of guesses that would have had it wait, so that its answer tests them."""
     latency: float = 0.0
     """Seconds for the whole fetch so far: redirects and earlier attempts count."""
-    outer_floor: float = 0.0
-    """The least gap that another scope has set for it, as a host does for its slots."""
+    outer_gap: float = 0.0
+    """The gap that other scopes set for it: its host's floor, or its main pace's latency delay."""
     hops: int = 0
     redirected_at: float | None = None
     """When the request was sent that this scope redirected here, if it did."""

@@ -200,7 +200,7 @@ RUNNING: Fields = {
     **_attributes("floor", quickest_page=NUMBER, spread=NUMBER, likely_arrival=TIME),
     **_attributes(
         "controller",
-        outer_floor=NUMBER,
+        outer_gap=NUMBER,
         backoff_gap=NUMBER,
         paused_at=TIME,
         answered_at=TIME,
@@ -237,7 +237,7 @@ ATTEMPT = record(
         failed_with=TEXT,
         sent=TIME,
         latency=NUMBER,
-        outer_floor=NUMBER,
+        outer_gap=NUMBER,
         failed_at=optional(TIME),
         redirected_at=optional(TIME),
     ),

@@ -21,6 +21,8 @@ from tests.support.site import Reply, as_reply, closed_port, redirect
 from tests.support.virtual import Web
 
 FIRST_SEED, LAST_SEED = map(int, os.environ.get("SEEDS", "0-23").split("-"))
+# These draw an account with redirects, a limited section, and bad pages behind a limiter.
+TELLING_SEEDS = {293, 956, 964}
 HOST = "shop.example.com"
 OPTIONS = ("account", "slot", "limit", "state", "job", "cache", "log", "metrics", "fleet")
 LIMITERS = {
@@ -141,7 +143,7 @@ def run(site, options, directory, redis_url=None):
     return set(spider.urls), spider.seconds
 
 
-@pytest.mark.parametrize("seed", range(FIRST_SEED, LAST_SEED + 1))
+@pytest.mark.parametrize("seed", sorted({*range(FIRST_SEED, LAST_SEED + 1), *TELLING_SEEDS}))
 def test_options_change_neither_the_pages_nor_the_time(seed, tmp_path, request, monkeypatch):
     site, options = draw_site(seed), draw_options(seed)
     redis_url = None

@@ -88,10 +88,12 @@ class Teacher:
         if owner == main and not download.extras:
             reaction = self._teach_in(main, download, answer, download)
         else:
-            reactions = {}
+            reactions, latency_gap = {}, download.pace.latency_gap
             for name in dict.fromkeys((main, *download.extras, owner)):
                 attempt = _attempt_in(name, download)
                 attempt.is_excused = name != owner and answer.verdict is not Verdict.HOP
+                # A group's gap is between the requests of several hosts, so one host's is no guide.
+                attempt.outer_gap = 0.0 if name == main or kind_of(name) == "group" else latency_gap
                 reactions[name] = self._teach_in(name, attempt, answer, download)
             reaction = reactions[owner]
         if download.hops or answer.verdict is Verdict.HOP:
@@ -136,7 +138,8 @@ class Teacher:
     ) -> Reaction:
         pace, now = self._scopes.paces[scope], clock.now()
         if scope != download.route.host and kind_of(scope) in {"host", "account"}:
-            attempt.outer_floor = max(download.pace.limits.delay, download.host.robots_delay)
+            floor = max(download.pace.limits.delay, download.host.robots_delay)
+            attempt.outer_gap = max(attempt.outer_gap, floor)
         reaction = pace.answered(attempt, answer, now)
         if reaction.started_pushing_back:
             wait = max(pace.held_until - now, 0.0)
