@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise
 from operator import sub
@@ -32,6 +32,7 @@ _LONG_REFILL = 60.0
 # A bucket is tried at so many rates.
 _BUCKET_METERS = 20
 _FINER_METERS = 11  # These lie around the rate that comes closest.
+_FINEST_STEP = 1.0005
 
 
 def plain_rates(sample: Sample) -> Iterator[Candidate]:
@@ -92,11 +93,20 @@ def buckets(sample: Sample) -> Iterator[Candidate]:
         _, refused, highest = meter(rate)
         return sum(max(0.0, 1 - refused[index] / highest) for index in openers)
 
+    def explains_latest(rate: float) -> bool:
+        _, refused, highest = meter(rate)
+        return refused[max(openers)] > highest
+
     rates = _bucket_rates(accepted, sample.failed, before)
     best = min(range(len(rates) - 2, 0, -1), key=lambda index: shortfall(rates[index]))
     low, high = rates[best - 1], rates[best + 1]
     finer = (low * (high / low) ** (part / _FINER_METERS) for part in range(1, _FINER_METERS))
     rates = sorted({*rates, *finer})
+    if all(map(shortfall, rates)):
+        # After a long run just above a bucket's rate, only a narrow range of rates explains both
+        # the latest refusal and the earlier ones. It lies just below the fastest that explains the
+        # latest.
+        rates = sorted({*rates, *_close_in(rates, explains_latest)})
     for slower, rate, faster in zip(rates, rates[1:], rates[2:], strict=False):
         levels, refused, highest = meter(rate)
         for size, above, explains in exact_sizes(highest, refused):
@@ -106,6 +116,16 @@ def buckets(sample: Sample) -> Iterator[Candidate]:
             prior /= 1 + (size / rate / _LONG_REFILL) ** 2
             limiter = Limiter(Kind.BUCKET, size, size / rate, accepted[-1] + levels[-1] / rate)
             yield Candidate(limiter, prior, explains)
+
+
+def _close_in(rates: list[float], holds: Callable[[float], bool]) -> Iterator[float]:
+    """Yield the rates that a bisection tries in search of the fastest for which a test holds."""
+    edges = [(low, high) for low, high in pairwise(rates) if holds(low) and not holds(high)]
+    for low, high in edges[-1:]:
+        while high > low * _FINEST_STEP:
+            middle = math.sqrt(low * high)
+            yield middle
+            low, high = (middle, high) if holds(middle) else (low, middle)
 
 
 def _bucket_rates(accepted: list[float], failed: list[float], before: list[int]) -> list[float]:

@@ -1,0 +1,34 @@
+import random
+
+import pytest
+
+from scrapy_pushback.pacing.fit import Fit
+from scrapy_pushback.pacing.limiters import Kind
+from scrapy_pushback.pacing.log import Log
+from scrapy_pushback.protocol.verdict import Answer, Verdict
+
+SLOW_DOWN = Answer(Verdict.SLOW_DOWN, "http_429", 429)
+
+
+def log_of_a_bucket(rate, size, excesses):
+    """Each run goes at its factor on the rate until it is refused, and then rests for a minute."""
+    log, now = Log(), 1000.0
+    for excess in excesses:
+        now, tokens = now + 60, size
+        while True:
+            log.add(now)
+            log.settle(now, 1, SLOW_DOWN.cause if tokens < 1 else None)
+            if tokens < 1:
+                break
+            now, tokens = now + 1 / rate / excess, tokens - 1 + 1 / excess
+    return log, now
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_one_bucket_explains_a_refusal_after_a_long_run_just_above_its_rate(seed):
+    rate = random.Random(seed).uniform(1, 8)
+    log, now = log_of_a_bucket(rate, 6, [20, 2.4, 1.03])
+    [weighed] = Fit(log, SLOW_DOWN, now, latency=0.05).lists
+    best = max(weighed, key=lambda each: each.weight)
+    assert (best.limiter.kind, best.candidate.explains) == (Kind.BUCKET, 0b111)
+    assert 1 / best.limiter.gap == pytest.approx(rate, rel=0.02)
