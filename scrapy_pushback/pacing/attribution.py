@@ -34,8 +34,11 @@ _OFTEN = 0.05
 
 
 def is_repeat(failed_at: float | None, served_at: float) -> bool:
-    """Whether a page has failed again although a request sent since its last try was served."""
-    return failed_at is not None and served_at > failed_at
+    """Whether a page has failed again although a request sent since its last try was served.
+
+    One that was sent at about the same time may have reached the server first.
+    """
+    return failed_at is not None and served_at > failed_at + TUNING.jitter
 
 
 @dataclass(slots=True)

@@ -203,9 +203,12 @@ async def test_a_control_page_from_a_cdn_does_not_clear_a_host_that_is_down(web)
 
 
 async def test_a_control_page_that_has_gone_does_not_keep_the_host_down(web):
+    served = set()
+
     def respond(hit):
-        is_spent = number_of(hit) < 20 and hit.attempt > 1
-        return 403 if is_spent or (hit.number > 20 and hit.elapsed < 30) else None
+        if hit.path in served or (hit.number > 20 and hit.elapsed < 30):
+            return 403
+        return served.add(hit.path)
 
     spider = await crawl(web.serve(respond, host="shop.example.com").urls(60), **BUDGET)
     assert len(spider.responses) == 60
