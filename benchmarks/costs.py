@@ -25,25 +25,23 @@ SCALING_PAGES_A_HOST = 2
 
 
 def measure_cpu(options: argparse.Namespace, results: Results) -> None:
-    """All crawl at the same time, so that the machine's noise meets each."""
-    crawlers = ["pushback", "observed", "autothrottle"]
-    for hosts in CPU_HOSTS:
-        rounds = [
-            _crawl_hosts(crawlers, hosts, CPU_PAGES // hosts, options, results)
-            for _ in range(options.repeats)
-        ]
-        row = {
-            "ratio": statistics.median(ours["cpu"] / stock["cpu"] for ours, _, stock in rounds),
-            "observed": statistics.median(seen["cpu"] / stock["cpu"] for _, seen, stock in rounds),
-        }
-        # The two swap cores, since one core may be slower than the other for minutes.
+    """The two of a pair crawl at the same time, so that the machine's noise meets both."""
+
+    def ratio(crawler: str, hosts: int, placings: list[tuple[int, int]]) -> float:
+        crawlers, pages = [crawler, "autothrottle"], CPU_PAGES // hosts
         pairs = [
-            _crawl_hosts(
-                ["pushback", "autothrottle"], hosts, CPU_PAGES // hosts, options, results, cores
-            )
-            for cores in [(0, 1), (1, 0)] * options.repeats
+            _crawl_hosts(crawlers, hosts, pages, options, results, cores)
+            for cores in placings * options.repeats
         ]
-        row["apart"] = statistics.median(ours["cpu"] / stock["cpu"] for ours, stock in pairs)
+        return statistics.median(ours["cpu"] / stock["cpu"] for ours, stock in pairs)
+
+    for hosts in CPU_HOSTS:
+        row = {
+            "ratio": ratio("pushback", hosts, [(0, 0)]),
+            "observed": ratio("observed", hosts, [(0, 0)]),
+            # The two swap cores, since one core may be slower than the other for minutes.
+            "apart": ratio("pushback", hosts, [(0, 1), (1, 0)]),
+        }
         results.update("cpu", {str(hosts): row})
 
 

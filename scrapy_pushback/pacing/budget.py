@@ -22,6 +22,7 @@ from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 from scrapy_pushback.pacing.codec import COUNT, NUMBER, row, sequence
+from scrapy_pushback.pacing.tuning import TUNING
 
 UNCOUNTED = -1e9
 """The arrival that was assumed for a request that nobody knew of. See `Budget.correct`."""
@@ -30,7 +31,6 @@ _MARGIN_SHARE = 0.025
 # All of these are in seconds.
 _LONGEST_MARGIN = 60.0
 _LONGEST_SPREAD = 10.0
-_TIMER_SLACK = 0.004
 # A window with more requests than this counts them in so many steps, which bounds its size.
 _STEPS = 128
 # Seconds by which a time may have moved on its way to Redis's clock and back.
@@ -182,7 +182,7 @@ class Budget:
         if len(self.history) % _THIN_EVERY == 0:
             self.history = _thinned(self.history, max(self.longest_window, _LEAST_HISTORY))
         # Timers fire a little late. Without making up for it, a fast limit is never reached.
-        slack = min(_TIMER_SLACK, self.spacing / 2)
+        slack = min(TUNING.timer_slack, self.spacing / 2)
         is_on_time = now - self.next_send <= slack
         self.next_send = (min(now, self.next_send) if is_on_time else now) + self.spacing
 

@@ -11,6 +11,7 @@ import math
 from dataclasses import dataclass
 
 from scrapy_pushback.pacing.records import Attempt, Limits
+from scrapy_pushback.pacing.tuning import TUNING
 
 SHORTEST_LATENCY = 1e-4
 # Responses in an average. Fewer follow noise, and more lag behind a real change.
@@ -42,6 +43,9 @@ class LatencyDelay:
         The gap is a mean. After a quick page the next request may make up for time that slow
         pages have cost, provided that it keeps the open requests within the target.
         """
+        # No timer can keep so short a gap, and the cap on open requests keeps the target by itself.
+        if self.gap < TUNING.timer_slack and limits.concurrency <= limits.target_concurrency:
+            return 0.0
         if in_flight + 1 > limits.target_concurrency:
             return self.gap
         return max(self.gap - self.credit, self.gap * in_flight / limits.target_concurrency)

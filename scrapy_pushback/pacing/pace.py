@@ -35,10 +35,9 @@ from scrapy_pushback.pacing.records import (
     Reaction,
     Step,
 )
+from scrapy_pushback.pacing.tuning import TUNING
 from scrapy_pushback.protocol.verdict import ANSWERS, FAILURES, Answer, Verdict
 
-# Timers fire a little late. Without making up for it, a fast limit is never reached.
-_TIMER_SLACK = 0.004
 # Seconds of silence after which connections are likely closed, as for a new host.
 COLD_AFTER = 30.0
 # A hold that is too long is waited for once this share of `max_wait` is left of it. With the whole,
@@ -276,7 +275,7 @@ class HostPace:
         controller = self.controller
         gap, since = controller.spacing(self.in_flight), now - self.last_send
         self.idle_before_send = max(0.0, now - self.due()) if self.failure_budget else 0.0
-        on_time = since <= gap * 1.5 + _TIMER_SLACK
+        on_time = since <= gap * 1.5 + TUNING.timer_slack
         controller.latency.sent(since, self.limits)
         self.in_flight += 1
         attempt.sent, attempt.in_flight = now, self.in_flight
@@ -288,7 +287,8 @@ class HostPace:
         tests_a_rate = attempt.tests and self.in_flight <= controller.learned.cap(may_test=False)
         if tests_a_rate or self._needs_probe(now):
             self.probe = attempt
-        lateness = min(max(0.0, since - gap), gap / 2, _TIMER_SLACK) if on_time else 0.0
+        # Timers fire a little late. Without making up for it, a fast limit is never reached.
+        lateness = min(max(0.0, since - gap), gap / 2, TUNING.timer_slack) if on_time else 0.0
         self.last_send = max(now - lateness, self.held_until)
         if self.limits.delay:
             self.jittered_delay = self.limits.delay * (1 + self.limits.jitter * luck)

@@ -19,6 +19,8 @@ class Tuning:
     acceptable_loss: float = 1e-6
     """The chance that random failures take all of a request's attempts."""
 
+    timer_slack: float = 0.004
+    """Seconds by which a timer commonly fires late."""
     jitter: float = 0.004
     """Seconds by which the time between two requests may change on their way to the server."""
     window_jitter: float = 0.008

@@ -79,6 +79,23 @@ def test_ordinary_scatter_is_no_spike():
     assert host.fetch(OK, latency=6) == 6
 
 
+@pytest.mark.parametrize(
+    ("latency", "limits", "is_spaced"),
+    [
+        (0.008, {}, False),
+        (0.04, {}, True),
+        (0.008, {"concurrency": 8}, True),
+        (0.008, {"delay": 0.001}, True),
+    ],
+)
+def test_a_latency_delay_too_short_for_a_timer_is_left_to_the_cap(latency, limits, is_spaced):
+    host = Host(**{"concurrency": 4, "target_concurrency": 4} | limits)
+    host.fetch(*[OK] * 30, latency=latency)
+    first, *_, last = (host.send() for _ in range(4))
+    assert (last.sent > first.sent) == is_spaced
+    assert (host.pace.due() == math.inf) == ("concurrency" not in limits)
+
+
 def test_the_delay_halves_its_way_down_and_jumps_up():
     host = Host(start_delay=5, target_concurrency=2)
     assert host.fetch(OK, latency=2) == 3
