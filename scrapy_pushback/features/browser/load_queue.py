@@ -31,6 +31,8 @@ _LONGEST_HOLD = 2.0
 _QUICKEST_ANSWER = 0.1
 # Seconds after which an open load is taken for a long poll, which has no turn to wait for.
 _LONG_POLL = 2.0
+# What a browser opens to one host over HTTP/1.1.
+_CONNECTIONS = 6
 _PAGES_REMEMBERED = 3
 _LOADS_REMEMBERED = 1000
 
@@ -100,6 +102,8 @@ class LoadQueue:
     _answer_time: float = 0.0
     """The running mean of the seconds that a load is open."""
     _last_sent: float = 0.0
+    _last_answered: float = 0.0
+    """When the latest load was sent that has ended."""
     _has_warned: bool = False
     _unlogged: deque[tuple[LoadKind, Route, float]] = field(
         default_factory=lambda: deque(maxlen=_LOADS_REMEMBERED)
@@ -210,6 +214,7 @@ class LoadQueue:
             self._open.remove(load)
             seconds = min(clock.now() - load.download.sent, _LONG_POLL / 2)
             self._answer_time += (seconds - self._answer_time) / 4
+            self._last_answered = max(self._last_answered, load.download.sent)
         if load in self._waiting:
             self._waiting.remove(load)
             _wake(load)
@@ -279,15 +284,24 @@ class LoadQueue:
     def _slow_start_due(self) -> float:
         """Let more loads be open as more are accepted, so that few run into a limit together.
 
-        Refusals are quick, so a load that takes far longer than most holds up no other.
+        Refusals are quick, so a load that takes far longer than most holds up no other. But while
+        no later load has been answered either, a busy browser may be sitting on their refusals.
         """
         most = 1 + math.isqrt(self.accepted)
-        seconds = max(2 * self._answer_time, _QUICKEST_ANSWER)
         times = sorted((load.download.sent for load in self._open), reverse=True)
-        return times[most - 1] + seconds if len(times) >= most else -math.inf
+        not_overtaken = [sent for sent in times if sent >= self._last_answered]
+        return max(
+            _room_at(times, most, max(2 * self._answer_time, _QUICKEST_ANSWER)),
+            _room_at(not_overtaken, max(most, _CONNECTIONS), _LONG_POLL),
+        )
 
     def _unanswered(self, now: float) -> list[Download]:
         return [load.download for load in self._open if load.download.sent > now - _LONG_POLL]
+
+
+def _room_at(latest_first: list[float], most: int, seconds: float) -> float:
+    """Return when fewer than `most` of these times will lie within the last `seconds`."""
+    return latest_first[most - 1] + seconds if len(latest_first) >= most else -math.inf
 
 
 def _wake(load: Load) -> None:

@@ -88,6 +88,15 @@ async def test_a_hold_does_not_keep_a_pages_own_loads_waiting(serve):
     assert len(spider.decided("hold")) == 1
 
 
+async def test_few_loads_follow_refusals_that_are_slow_to_come(serve):
+    late = slow_down(2, delay=1.2)
+    site = serve(shop(lambda hit: late if 1 < hit.number <= 7 else None, images=12))
+    requests = visits(site.urls(1), selector="h1", dont_retry=True)
+    await crawl(requests, AUTOTHROTTLE_MAX_DELAY=60, **browser_settings())
+    loads = site.hits[1:]
+    assert sum(hit.time < loads[0].time + 2 for hit in loads) <= 8
+
+
 async def test_a_page_that_costs_more_than_its_time_out_allows_is_not_lost(serve):
     site = serve(shop(images=20))
     spider = await crawl(
