@@ -62,7 +62,7 @@ async def test_a_spider_middleware_retries_what_was_left_to_it_and_waits_out_the
 
 async def test_the_projects_retries_and_ours_do_not_multiply(serve):
     site = serve(lambda hit: 403 if hit.path == "/5" else None)
-    spider = await crawl(site.urls(10), NoErrback, **OWN_429S)
+    spider = await crawl(site.urls(40), NoErrback, **OWN_429S)
     assert site.paths.count("/5") == 4 + 4
     assert spider.stats["pushback/lost"] == 1
     assert spider.stats["httperror/response_ignored_status_count/403"] == 1

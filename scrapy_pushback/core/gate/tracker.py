@@ -162,7 +162,7 @@ class Tracker:
         download.adapts &= not download.spares_host
         self._decisions.count(_STATS[answer.verdict])
         reaction = self.teacher.teach(download, answer)
-        self._tally.count_download(download, reaction.fault)
+        self._tally.count_download(download, reaction)
         self._controls.answered(download)
         if self._is_debugging:
             self._log_debug_line(download, old_gap)

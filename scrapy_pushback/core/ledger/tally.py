@@ -17,7 +17,7 @@ from scrapy_pushback.core import clock
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.request.redirects import first_url
 from scrapy_pushback.core.request.state import is_our_own
-from scrapy_pushback.pacing.records import AtFault
+from scrapy_pushback.pacing.records import AtFault, Reaction
 from scrapy_pushback.protocol.verdict import REFUSALS, Verdict
 
 TOP_SCOPES = 10
@@ -84,7 +84,7 @@ class Tally:
         self._tables.append(defaultdict(Counts))
         return self._tables[-1]
 
-    def count_download(self, download: Download, fault: AtFault | None) -> None:
+    def count_download(self, download: Download, reaction: Reaction) -> None:
         """Count a settled download. One that is settled again has its first count taken back."""
         answer, request = download.answer, download.request
         assert answer
@@ -94,7 +94,9 @@ class Tally:
             self.count(scopes, download.overruled.verdict, -1, is_page=not is_ours)
         self.count(scopes, answer.verdict, is_page=not (is_ours or download.retry))
         if answer.verdict in REFUSALS and not is_our_own(request):
-            is_bad_page = fault is AtFault.PAGE or download.is_bad_page
+            # A page may run out of retries before control requests have cleared its host.
+            fails_alone = reaction.repeats > 0 and not reaction.is_refusal
+            is_bad_page = reaction.fault is AtFault.PAGE or download.is_bad_page or fails_alone
             self.page_refused(_page_of(download), scopes, answer.cause, is_bad_page=is_bad_page)
         elif self._open_pages and answer.verdict is Verdict.HEALTHY:
             self.page_served(_page_of(download))
