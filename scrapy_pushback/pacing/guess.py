@@ -159,6 +159,12 @@ class Guess:
         self.step, self.is_above_the_top = self.step**2, True
         return Rung(faster, chance / (1 + odds))
 
+    def outlive_its_log(self) -> None:
+        """Stay until a fit finds another limit, since a short log may explain nothing at first."""
+        if self.is_sure and self.limiter.kind is not Kind.CONNECTIONS:
+            self.former_gap = min(self.former_gap, self.limiter.gap)
+        self.confidence = 0.0
+
     def go_on_from(self, old: Guess) -> None:
         """Take the place of a guess that nothing has spoken for or against."""
         self.untested_since, self.vain_tests = old.untested_since, old.vain_tests
@@ -204,7 +210,7 @@ class Guess:
             limiter.count(now)
             if index and limiter.kind is Kind.BUCKET:
                 # A test is of its rate. What it would have saved up by now would go in one burst.
-                saved = limiter.gap / 2 + 2 * TUNING.jitter
+                saved = limiter.gap / 2 + max(limiter.margin, 2 * TUNING.jitter)
                 limiter.mark = max(limiter.mark, now + limiter.seconds - saved)
 
     def due(self, log: Log, requests: int = 1) -> float:

@@ -102,6 +102,8 @@ class LearnedLimits:
             limiters = (guess.limiter for guess in self.guesses)
             window = max((each.seconds for each in limiters if not each.kind.is_steady), default=0)
             self.log.drop_before(self.surprised_at - window)
+            for guess in self.guesses:
+                guess.outlive_its_log()
         self.surprised_at, self.calm = sent, calm * any(g.was_ever_sure for g in self.guesses)
 
     def adopt(self, fit: Fit, episode: Episode, reopened: float, now: float) -> bool:

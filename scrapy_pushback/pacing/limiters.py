@@ -13,6 +13,9 @@ from enum import Enum
 from scrapy_pushback.pacing.log import Log
 from scrapy_pushback.pacing.tuning import TUNING
 
+# Seconds. A margin is paid once a window, so it grows from the first to the second with the length.
+_MARGIN_OF_A_SECOND, _WIDEST_MARGIN = 0.02, 0.3
+
 
 class Kind(str, Enum):
     BUCKET = "bucket"
@@ -53,6 +56,13 @@ class Limiter:
         """The mean seconds between the requests that it accepts."""
         return self.seconds / self.size
 
+    @property
+    def margin(self) -> float:
+        """Seconds that a request waits beyond its turn, in case it travels faster than the last."""
+        if self.kind is Kind.BUCKET:
+            return min(2 * TUNING.burst_jitter, (self.seconds - self.gap) / 2)
+        return min(_MARGIN_OF_A_SECOND * math.sqrt(self.seconds), _WIDEST_MARGIN)
+
     def is_like(self, other: Limiter) -> bool:
         """Whether it lets as much through, to within a tenth."""
         if self.kind is other.kind is Kind.CONNECTIONS:
@@ -66,10 +76,9 @@ class Limiter:
         return due and due + (requests - at_once) * self.gap
 
     def _room_for(self, requests: int, log: Log, refusal: str) -> float:
-        kind = self.kind
-        margin = 2 * (TUNING.jitter if kind is Kind.BUCKET else TUNING.window_jitter)
+        kind, margin = self.kind, self.margin
         if kind is Kind.BUCKET:
-            return self.mark - self.seconds + self.gap + min(margin, (self.seconds - self.gap) / 2)
+            return self.mark - self.seconds + self.gap + margin
         if kind in {Kind.FIXED_WINDOW, Kind.CLOCK_WINDOW}:
             is_spent = log.count_since(self.mark, refusal) + requests > self.size
             return self.mark + self.seconds + margin if is_spent else 0.0

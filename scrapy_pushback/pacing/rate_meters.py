@@ -27,12 +27,15 @@ _PLAIN = 0.04
 # Seconds for which a plain rate's meters remember a request.
 _MEMORIES = (1, 3, 10, 40)
 _USUAL_BURST, _BURST_SPREAD = 15.0, 3.5
+_SPENT_BURSTS = (4.0, _USUAL_BURST)
 # Seconds. Few buckets take longer to fill.
 _LONG_REFILL = 60.0
 # A bucket is tried at so many rates.
 _BUCKET_METERS = 20
 _FINER_METERS = 11  # These lie around the rate that comes closest.
 _FINEST_STEP = 1.0005
+# Tokens. With more put down to jitter, a small and fast bucket would explain any failure.
+_MOST_DOUBT = 0.75
 
 
 def plain_rates(sample: Sample) -> Iterator[Candidate]:
@@ -66,28 +69,36 @@ def _fading_rates(arrivals: list[float], memory: float) -> dict[float, float]:
 
 
 def buckets(sample: Sample) -> Iterator[Candidate]:
-    accepted = sample.accepted
-    if len(accepted) < 2:
-        return
+    """A log that begins with a refusal, as after a fall of the limit, may find a bucket spent."""
+    if len(sample.accepted) > 1:
+        is_spent = sample.failed[0] < sample.accepted[0]
+        for spent in (0, *_SPENT_BURSTS) if is_spent else (0,):
+            yield from _buckets(sample, spent)
+
+
+def _buckets(sample: Sample, spent: float) -> Iterator[Candidate]:
+    accepted, start = sample.accepted, min(sample.accepted[0], sample.failed[0])
     before = [bisect_left(accepted, at) for at in sample.failed]
     first = bisect_left(accepted, sample.since)
-    steps = [0.0, *map(sub, accepted[1:], accepted)]
+    times = [start, *accepted]
+    steps = list(map(sub, accepted, times))
     # Only the first failure of a run has to be the bucket's. The others may be a ban's.
     openers = [before.index(count) for count in set(before)]
 
     @cache
     def meter(rate: float) -> tuple[list[float], list[float], float]:
         """Return the level at each accepted request and at each failure, and the highest."""
-        level, levels = 0.0, []
+        level, levels = spent, []
         for step in steps:
             level -= step * rate
             level = level + 1 if level > 0 else 1.0
             levels.append(level)
         refused = [
-            count and levels[count - 1] - (at - accepted[count - 1]) * rate + 1
+            (levels[count - 1] if count else spent) - (at - times[count]) * rate + 1
             for at, count in zip(sample.failed, before, strict=True)
         ]
-        return levels, refused, max(1.5, max(levels[first:], default=1) - TUNING.jitter * rate)
+        doubt = max(TUNING.jitter * rate, min(TUNING.burst_jitter * rate, _MOST_DOUBT))
+        return levels, refused, max(1.5, max(levels[first:], default=1) - doubt)
 
     def shortfall(rate: float) -> float:
         _, refused, highest = meter(rate)
@@ -143,7 +154,7 @@ def _bucket_rates(accepted: list[float], failed: list[float], before: list[int])
     empty = list(dict(zip(before, failed, strict=True)).items())
     for count, at in {*empty[:-1][:1], *empty[-3:-1]}:
         earned, seconds = empty[-1][0] - count, empty[-1][1] - at
-        if count and seconds > 0:
+        if seconds > 0:
             rates |= {(earned + part) / seconds for part in (-0.9, -0.6, -0.3, 0, 0.3, 0.6, 0.9)}
     return sorted(rates)
 

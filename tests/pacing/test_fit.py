@@ -32,3 +32,16 @@ def test_one_bucket_explains_a_refusal_after_a_long_run_just_above_its_rate(seed
     best = max(weighed, key=lambda each: each.weight)
     assert (best.limiter.kind, best.candidate.explains) == (Kind.BUCKET, 0b111)
     assert 1 / best.limiter.gap == pytest.approx(rate, rel=0.02)
+
+
+@pytest.mark.parametrize("rate", [1.3, 2.1, 2.8])
+def test_a_log_that_begins_with_a_refusal_shows_the_rate_of_a_spent_bucket(rate):
+    log, tokens = Log(), 0.3
+    for number in range(20):
+        now, tokens = 1000 + number * 0.3, tokens + 0.3 * rate * bool(number)
+        log.add(now)
+        log.settle(now, 1, SLOW_DOWN.cause if tokens < 1 else None)
+        tokens -= tokens >= 1
+    [weighed] = Fit(log, SLOW_DOWN, now, latency=0.05).lists
+    best = max(weighed, key=lambda each: each.weight)
+    assert 1 / best.limiter.gap == pytest.approx(rate, rel=0.05)

@@ -15,6 +15,7 @@ from tests.support.models import (
     ConnectionCap,
     FixedWindow,
     Flaky,
+    Jittery,
     LogNormal,
     Outage,
     SlidingWindow,
@@ -131,6 +132,21 @@ async def test_a_rate_that_moves(web, first, middle):
     bucket = Bucket(lambda now: middle if 70 <= now < 140 else first, 5)
     count = 70 * (2 * first + middle)
     check(await score(web, world(count, count / 210, bucket)), reached=0.75, refused=0.02)
+
+
+@pytest.mark.parametrize(("first", "middle", "burst"), [(8, 2, 10), slow(20, 5, 3)])
+async def test_a_rate_that_falls_and_comes_back_behind_jitter(web, first, middle, burst):
+    bucket = Bucket(lambda now: middle if 45 <= now < 90 else first, burst)
+    count = 45 * (2 * first + middle)
+    result = await score(web, world(count, count / 135, Jittery(bucket, 0.01)))
+    check(result, reached=0.85, refused=0.03)
+
+
+@pytest.mark.parametrize(("size", "seconds"), [(20, 10), slow(40, 60)])
+async def test_a_sliding_window_behind_jitter(web, size, seconds):
+    window = Jittery(SlidingWindow(size, seconds), 0.015)
+    result = await score(web, world(20 * size, size / seconds, window))
+    check(result, reached=0.9, refused=0.025)
 
 
 @pytest.mark.slow

@@ -105,6 +105,17 @@ class ConnectionCap:
         return self.refusal if hit.open > _value(self.cap, hit.elapsed) else None
 
 
+class Jittery:
+    """Shows a rule each request a little late, by `mean` seconds, as a long or busy path does."""
+
+    def __init__(self, rule, mean):
+        self.rule, self.mean, self.latest = rule, mean, 0.0
+
+    def __call__(self, hit):
+        self.latest = max(self.latest, hit.elapsed + random.expovariate(1 / self.mean))
+        return self.rule(replace(hit, elapsed=self.latest))
+
+
 class Ban:
     """Bans for `seconds` after `strikes` refusals by `rule` `within` so many seconds.
 
