@@ -171,8 +171,8 @@ class Controller:
                 learned.passed(attempt, now)
 
     def _fit(self, answer: Answer, now: float) -> Fit:
-        has_another = any(each.signature != answer.cause for each in self.learned.guesses)
-        fit = Fit(self.learned.log, answer, now, self.latency.mean, has_another=has_another)
+        limiters = {guess.signature for guess in self.learned.guesses}
+        fit = Fit(self.learned.log, answer, now, self.latency.mean, limiters)
         self.attribution.evidence(answer).chance = fit.chance
         return fit
 

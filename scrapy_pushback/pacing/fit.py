@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from itertools import compress
 from typing import NamedTuple
@@ -115,12 +115,12 @@ class Fit:
     """
 
     def __init__(
-        self, log: Log, answer: Answer, now: float, latency: float, *, has_another: bool = False
+        self, log: Log, answer: Answer, now: float, latency: float, limiters: Collection[str] = ()
     ) -> None:
-        """With `has_another`, the host is known to run a limiter that refuses in another way."""
+        """`limiters` are the signatures of those that the host is believed to run."""
         self._log, self.answer, self._now = log, answer, now
         self._habit = habit = habit_of(answer)
-        if has_another and not answer.names_the_rate:
+        if any(each != answer.cause for each in limiters) and not answer.names_the_rate:
             self._habit = habit._replace(limiters=habit.limiters * _SECOND)
         self.sample = sample = _sample(log, answer.cause)
         self._accepted = len(sample.accepted_levels)
@@ -129,7 +129,7 @@ class Fit:
         self._latest = self._all - (self._all >> 1)
         self._candidates = [_NO_LIMITER]
         if sample.accepted and sample.failed:
-            found = _candidates(sample, latency, answer.retry_after or 0.0)
+            found = _candidates(sample, latency, answer, limiters)
             self._candidates += map(self._hold_to_its_word, found) if answer.retry_after else found
         self.lists = [self._weigh(0)]
         first = _likeliest(self.lists[0])
@@ -248,11 +248,13 @@ class Fit:
         return usual * _BAD_PAGE ** repeats.bit_count()
 
 
-def _candidates(sample: Sample, latency: float, named_wait: float) -> Iterator[Candidate]:
-    yield from buckets(sample)
+def _candidates(
+    sample: Sample, latency: float, answer: Answer, limiters: Collection[str]
+) -> Iterator[Candidate]:
+    yield from buckets(sample, is_limited=answer.cause in limiters)
     yield from plain_rates(sample)
     yield from even_rates(sample)
-    yield from windows(sample, named_wait)
+    yield from windows(sample, answer.retry_after or 0.0)
     yield from connection_caps(sample, latency)
 
 

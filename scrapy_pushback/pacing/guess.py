@@ -81,7 +81,7 @@ class Guess:
     surprises: float = 0.0
     """A fading count of the refusals that came although the guess allowed the request."""
     former_gap: float = _NO_GAP
-    """That of the fastest limit of which we have been sure, if there was one."""
+    """That of the fastest limit that has held for long, if there was one."""
     confidence: float = 0.0
     """The chance that the site's limit is within a tenth of the first rung's."""
     is_kind_known: bool = False
@@ -94,13 +94,10 @@ class Guess:
     def is_sure(self) -> bool:
         return self.confidence > _SURE
 
-    @property
-    def was_ever_sure(self) -> bool:
-        return self.is_sure or self.former_gap < _NO_GAP
-
     def begin(self, now: float) -> None:
         """Start to pace by the first rung, and choose which other to test, and when."""
         ladder, climbs = self.ladder, max(self.climbs, 0)
+        fitted = ladder[self.climbs < 0]
         trouble = max(self.trouble, _LEAST_TROUBLE) + 2 * self.penalty
         # No fit can be surer of a limit than we are that the site has not changed since.
         cost = TUNING.refusal_price * self.limiter.gap + self.penalty
@@ -122,6 +119,8 @@ class Guess:
             # Full speed at once would earn several refusals, and tell little of the limit.
             self.step, self.is_above_the_top = max(self.step, _FIRST_STEP_TO_NO_LIMIT), True
             ladder[1] = self._make_up_a_rung(now)
+        if self.climbs < 0 and ladder[1] is not fitted:
+            self.climbs = 0  # The test goes beyond the fit's rung, so a refusal is no surprise.
         # The odds are only as good as the fit, so each test that it got wrong puts off the next.
         seconds = max(seconds, cost * (2 ** min(self.vain_tests - 1, _MOST_DOUBLINGS) - 1) / 2)
         self.untested_since = self.untested_since or now
@@ -159,11 +158,10 @@ class Guess:
         self.step, self.is_above_the_top = self.step**2, True
         return Rung(faster, chance / (1 + odds))
 
-    def outlive_its_log(self) -> None:
-        """Stay until a fit finds another limit, since a short log may explain nothing at first."""
-        if self.is_sure and self.limiter.kind is not Kind.CONNECTIONS:
+    def has_held(self) -> None:
+        """Note that the host has accepted its rate for a long time."""
+        if self.limiter.kind is not Kind.CONNECTIONS:
             self.former_gap = min(self.former_gap, self.limiter.gap)
-        self.confidence = 0.0
 
     def go_on_from(self, old: Guess) -> None:
         """Take the place of a guess that nothing has spoken for or against."""
@@ -175,8 +173,7 @@ class Guess:
 
         A refusal `is_dear` if it has cost more time than the crawling since the last one.
         """
-        is_sure = self.is_sure and self.limiter.kind is not Kind.CONNECTIONS
-        self.former_gap = min(old.former_gap, self.limiter.gap) if is_sure else old.former_gap
+        self.former_gap = old.former_gap
         self.surprises = _FADING * old.surprises + is_a_surprise
         self.vain_tests = old.vain_tests + (is_dear or not is_a_surprise)
         if old.is_sure and self.is_sure:

@@ -27,6 +27,7 @@ _STEP_IN_THE_DARK = 0.05
 _LONG_CLOSURE = 240.0
 # How many times as long a calm must be as the time between the two surprises that end it.
 _CALM_BEFORE_A_CHANGE = 10
+_LONG_CALM = 40  # Requests. Random failures often leave a shorter one.
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ class LearnedLimits:
     surprised_at: float = 0.0
     """When the host last refused a request that the guesses allowed."""
     calm: int = 0
-    """The requests that had gone before that without a surprise, if we were sure of the limit."""
+    """The requests that had gone before that without a surprise, if a sure limit held long."""
 
     @property
     def gap(self) -> float:
@@ -103,8 +104,11 @@ class LearnedLimits:
             window = max((each.seconds for each in limiters if not each.kind.is_steady), default=0)
             self.log.drop_before(self.surprised_at - window)
             for guess in self.guesses:
-                guess.outlive_its_log()
-        self.surprised_at, self.calm = sent, calm * any(g.was_ever_sure for g in self.guesses)
+                guess.confidence = 0.0  # So it stays until the short log points to another.
+        held = [guess for guess in self.guesses if guess.is_sure and calm >= _LONG_CALM]
+        for guess in held:
+            guess.has_held()
+        self.surprised_at, self.calm = sent, calm if held else 0
 
     def adopt(self, fit: Fit, episode: Episode, reopened: float, now: float) -> bool:
         """Replace the guesses about a signature by a fit's. Return whether any is left."""

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from enum import Enum
 
 from scrapy_pushback.pacing.log import Log
-from scrapy_pushback.pacing.tuning import TUNING
 
+# Seconds. It costs a bucket with a burst nothing, since the tokens are saved meanwhile.
+_BUCKET_MARGIN = 0.05
 # Seconds. A margin is paid once a window, so it grows from the first to the second with the length.
 _MARGIN_OF_A_SECOND, _WIDEST_MARGIN = 0.02, 0.3
 
@@ -60,7 +61,7 @@ class Limiter:
     def margin(self) -> float:
         """Seconds that a request waits beyond its turn, in case it travels faster than the last."""
         if self.kind is Kind.BUCKET:
-            return min(2 * TUNING.burst_jitter, (self.seconds - self.gap) / 2)
+            return min(_BUCKET_MARGIN, (self.seconds - self.gap) / 2)
         return min(_MARGIN_OF_A_SECOND * math.sqrt(self.seconds), _WIDEST_MARGIN)
 
     def is_like(self, other: Limiter) -> bool:

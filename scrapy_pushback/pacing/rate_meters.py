@@ -34,8 +34,6 @@ _LONG_REFILL = 60.0
 _BUCKET_METERS = 20
 _FINER_METERS = 11  # These lie around the rate that comes closest.
 _FINEST_STEP = 1.0005
-# Tokens. With more put down to jitter, a small and fast bucket would explain any failure.
-_MOST_DOUBT = 0.75
 
 
 def plain_rates(sample: Sample) -> Iterator[Candidate]:
@@ -68,10 +66,10 @@ def _fading_rates(arrivals: list[float], memory: float) -> dict[float, float]:
     return rates
 
 
-def buckets(sample: Sample) -> Iterator[Candidate]:
-    """A log that begins with a refusal, as after a fall of the limit, may find a bucket spent."""
+def buckets(sample: Sample, *, is_limited: bool) -> Iterator[Candidate]:
+    """After a fall of its limit, a host's log begins with a refusal and its bucket is spent."""
     if len(sample.accepted) > 1:
-        is_spent = sample.failed[0] < sample.accepted[0]
+        is_spent = is_limited and sample.failed[0] < sample.accepted[0]
         for spent in (0, *_SPENT_BURSTS) if is_spent else (0,):
             yield from _buckets(sample, spent)
 
@@ -97,8 +95,7 @@ def _buckets(sample: Sample, spent: float) -> Iterator[Candidate]:
             (levels[count - 1] if count else spent) - (at - times[count]) * rate + 1
             for at, count in zip(sample.failed, before, strict=True)
         ]
-        doubt = max(TUNING.jitter * rate, min(TUNING.burst_jitter * rate, _MOST_DOUBT))
-        return levels, refused, max(1.5, max(levels[first:], default=1) - doubt)
+        return levels, refused, max(1.5, max(levels[first:], default=1) - TUNING.jitter * rate)
 
     def shortfall(rate: float) -> float:
         _, refused, highest = meter(rate)

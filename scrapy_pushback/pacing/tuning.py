@@ -25,8 +25,6 @@ class Tuning:
     """Seconds by which the time between two requests may change on their way to the server."""
     window_jitter: float = 0.008
     """The same for the ends of a window. The request that opens one often finds the server idle."""
-    burst_jitter: float = 0.025
-    """The same on a long or busy path. A bucket with a burst can allow for that at no cost."""
     first_risk: float = 0.4
     """The accepted chance that the first limiter to pace by is faster than the site's."""
     margin: float = 0.9

@@ -42,6 +42,6 @@ def test_a_log_that_begins_with_a_refusal_shows_the_rate_of_a_spent_bucket(rate)
         log.add(now)
         log.settle(now, 1, SLOW_DOWN.cause if tokens < 1 else None)
         tokens -= tokens >= 1
-    [weighed] = Fit(log, SLOW_DOWN, now, latency=0.05).lists
+    [weighed] = Fit(log, SLOW_DOWN, now, latency=0.05, limiters=[SLOW_DOWN.cause]).lists
     best = max(weighed, key=lambda each: each.weight)
     assert 1 / best.limiter.gap == pytest.approx(rate, rel=0.05)

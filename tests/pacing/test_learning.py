@@ -126,12 +126,19 @@ async def test_a_connection_cap_that_moves(web):
     check(result, reached=0.75, refused=0.02)
 
 
-@pytest.mark.parametrize(("first", "middle"), [(12, 4), (6, 18)])
+@pytest.mark.parametrize(("first", "middle", "reached"), [(12, 4, 0.75), (6, 18, 0.7)])
 @pytest.mark.slow
-async def test_a_rate_that_moves(web, first, middle):
+async def test_a_rate_that_moves(web, first, middle, reached):
+    """Nothing shows that a limit has risen until the next test, which may be a minute away."""
     bucket = Bucket(lambda now: middle if 70 <= now < 140 else first, 5)
     count = 70 * (2 * first + middle)
-    check(await score(web, world(count, count / 210, bucket)), reached=0.75, refused=0.02)
+    check(await score(web, world(count, count / 210, bucket)), reached=reached, refused=0.02)
+
+
+async def test_a_former_rate_is_tested_ever_more_rarely(web):
+    bucket = Bucket(lambda now: 15 if now < 30 else 5, 5)
+    result = await score(web, world(450 + 1500, 1950 / 330, bucket))
+    assert sum(hit.status == 429 for hit in result.site.pages if hit.elapsed > 90) <= 6
 
 
 @pytest.mark.parametrize(("first", "middle", "burst"), [(8, 2, 10), slow(20, 5, 3)])

@@ -36,4 +36,4 @@ def test_a_learned_limiter_says_when_it_accepts_the_last_of_several(kind, reques
     for second in (20, 0, 10):
         log.add(T + second)
     due = limiter.due(log, "http_429", requests)
-    assert due < T if room_at is None else due == pytest.approx(T + room_at, abs=0.1)
+    assert due < T if room_at is None else due == pytest.approx(T + room_at + limiter.margin)

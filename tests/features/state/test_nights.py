@@ -47,7 +47,7 @@ async def test_a_raised_limit_is_found_in_the_end(serve, night):
     await night(site.urls(400), wait=30 * DAY)
     bucket.rate = 10
     site.hits.clear()
-    await night(site.urls(400))
+    await night(site.urls(1000))  # At the old rate, that takes longer than a ban would.
     between = gaps(site.pages)
     assert 50 / min(sum(between[n : n + 50]) for n in range(len(between) - 50)) > 2 * 2
 
