@@ -48,6 +48,7 @@ class Core(Crawl):
         self.losses = Losses(crawler, self.decisions, self.tally)
         self.ledger = Ledger(self, self.retrier, self.outages, self.losses)
         self.status = PaceStatus(self, self.gate, self.dispatch)
+        self.count_waiting = self.status.waiting
         self.steering = Steering(self, self.gate)
         _cores[id(crawler)] = self
 

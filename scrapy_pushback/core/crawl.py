@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Callable
+
 from scrapy.crawler import Crawler
 
 from scrapy_pushback.core.config import Config
@@ -23,3 +26,5 @@ class Crawl:
         self.scopes = Scopes(config, read_limits(crawler.settings), self.decisions, self.hooks)
         self.router = Router(crawler, self.scopes, self.hooks)
         self.parking = Parking(crawler, self.hooks)
+        self.count_waiting: Callable[[], Counter[str]] = Counter
+        """Count each scope's waiting requests. It is set once the queues have been built."""

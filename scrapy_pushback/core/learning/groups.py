@@ -39,7 +39,7 @@ _TOGETHER = 2.0
 _SMALL_GROUP = 6
 # A trial passes after this many pages. Each one that fails makes the next four times rarer.
 _TRIAL_PAGES = 30
-# A trial spends the group's limit unseen, so it is only for a host that has had so many pages.
+# A trial spends the group's limit unseen, so none is made until a host has had so many pages.
 _WORTH_A_TRIAL = 12
 _MOST_LISTED = 1000
 
@@ -73,6 +73,7 @@ class _Group:
 
 class SiblingGroups:
     def __init__(self, crawl: Crawl) -> None:
+        self._crawl = crawl
         self._scopes = crawl.scopes
         self._router = crawl.router
         self._decisions = crawl.decisions
@@ -229,14 +230,21 @@ class SiblingGroups:
             return
         group.pages[host] += 1
         if group.accepted >= group.next_trial and group.pages[host] >= _WORTH_A_TRIAL:
-            del group.pages[host]
-            self._trials.pop(group.on_trial, None)  # It has run out of pages, and stays outside.
-            group.on_trial, group.trial_pages, self._trials[host] = host, 0, name
-            group.next_trial = group.accepted + 10 * group.trial_spacing
-            # Until it has passed, the trial is kept from other workers and from the next run.
-            self._router.apply_rule(f"group {name}", sorted({host, *(self._listed(name) or ())}))
-            reason = f"{host} was never refused, and is tried outside the group"
-            self._decisions.record(name, Step(Action.SCOPE, "own_limit", reason))
+            self._begin_trial(name, group)
+
+    def _begin_trial(self, name: str, group: _Group) -> None:
+        """Trials grow rare, so each goes to the host that has the most to gain."""
+        waiting, pages = self._crawl.count_waiting(), group.pages
+        members = (each for each in pages if self._router.group_of(each) == name)
+        host = max(members, key=lambda each: (waiting[each], pages[each]))
+        del pages[host]
+        self._trials.pop(group.on_trial, None)  # It has run out of pages, and stays outside.
+        group.on_trial, group.trial_pages, self._trials[host] = host, 0, name
+        group.next_trial = group.accepted + 10 * group.trial_spacing
+        # Until it has passed, the trial is kept from other workers and from the next run.
+        self._router.apply_rule(f"group {name}", sorted({host, *(self._listed(name) or ())}))
+        reason = f"{host} was never refused, and is tried outside the group"
+        self._decisions.record(name, Step(Action.SCOPE, "own_limit", reason))
 
     def _trial_page(self, name: str) -> None:
         group = self._groups[name]

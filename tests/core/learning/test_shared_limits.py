@@ -56,8 +56,9 @@ async def test_siblings_and_neighbours_with_limits_of_their_own_keep_their_speed
 
 
 @pytest.mark.slow
-async def test_a_sibling_outside_the_shared_limiter_is_let_go(web):
-    shared = Bucket(2, 3)
+@pytest.mark.parametrize(("rate", "burst"), [(2, 3), (2.2, 3), (2.5, 2)])
+async def test_a_sibling_outside_the_shared_limiter_is_let_go(web, rate, burst):
+    shared = Bucket(rate, burst)
     urls = spread(subdomains(8), 300) + pages(300, "static.shop.example")
     limiter = Each(lambda hit: hit.host, lambda host: None if "static" in host else shared)
     result = await score(web, World(urls, 150, [limiter]))
