@@ -97,7 +97,7 @@ class Guess:
     def begin(self, now: float) -> None:
         """Start to pace by the first rung, and choose which other to test, and when."""
         ladder, climbs = self.ladder, max(self.climbs, 0)
-        fitted = ladder[self.climbs < 0]
+        above_margin = ladder[1] if self.climbs < 0 else None
         trouble = max(self.trouble, _LEAST_TROUBLE) + 2 * self.penalty
         # No fit can be surer of a limit than we are that the site has not changed since.
         cost = TUNING.refusal_price * self.limiter.gap + self.penalty
@@ -119,7 +119,7 @@ class Guess:
             # Full speed at once would earn several refusals, and tell little of the limit.
             self.step, self.is_above_the_top = max(self.step, _FIRST_STEP_TO_NO_LIMIT), True
             ladder[1] = self._make_up_a_rung(now)
-        if self.climbs < 0 and ladder[1] is not fitted:
+        if above_margin and ladder[1] is not above_margin:
             self.climbs = 0  # The test goes beyond the fit's rung, so a refusal is no surprise.
         # The odds are only as good as the fit, so each test that it got wrong puts off the next.
         seconds = max(seconds, cost * (2 ** min(self.vain_tests - 1, _MOST_DOUBLINGS) - 1) / 2)

@@ -14,7 +14,7 @@ from scrapy_pushback.pacing.log import Log
 
 # Seconds. It costs a bucket with a burst nothing, since the tokens are saved meanwhile.
 _BUCKET_MARGIN = 0.05
-# Seconds. A margin is paid once a window, so it grows from the first to the second with the length.
+# Seconds. A margin is paid once a window, so a longer window can afford a wider one.
 _MARGIN_OF_A_SECOND, _WIDEST_MARGIN = 0.02, 0.3
 
 

@@ -27,13 +27,14 @@ _PLAIN = 0.04
 # Seconds for which a plain rate's meters remember a request.
 _MEMORIES = (1, 3, 10, 40)
 _USUAL_BURST, _BURST_SPREAD = 15.0, 3.5
+# A log does not show how large a spent bucket is, so a small one and a usual one are tried.
 _SPENT_BURSTS = (4.0, _USUAL_BURST)
 # Seconds. Few buckets take longer to fill.
 _LONG_REFILL = 60.0
 # A bucket is tried at so many rates.
 _BUCKET_METERS = 20
 _FINER_METERS = 11  # These lie around the rate that comes closest.
-_FINEST_STEP = 1.0005
+_FINEST_STEP = 1.0005  # A bisection ends when its two rates are within this factor.
 
 
 def plain_rates(sample: Sample) -> Iterator[Candidate]:

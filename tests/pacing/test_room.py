@@ -22,11 +22,11 @@ def test_a_budget_has_room_once_enough_requests_have_left_its_window(requests, r
     ("kind", "requests", "room_at"),
     [
         (Kind.SLIDING_WINDOW, 2, None),
-        (Kind.SLIDING_WINDOW, 4, 70),
-        (Kind.SLIDING_WINDOW, 6, 92),
+        (Kind.SLIDING_WINDOW, 4, 70.155),
+        (Kind.SLIDING_WINDOW, 6, 92.155),
         (Kind.FIXED_WINDOW, 2, None),
-        (Kind.FIXED_WINDOW, 3, 60),
-        (Kind.BUCKET, 5, 36),
+        (Kind.FIXED_WINDOW, 3, 60.155),
+        (Kind.BUCKET, 5, 36.05),
     ],
 )
 def test_a_learned_limiter_says_when_it_accepts_the_last_of_several(kind, requests, room_at):
@@ -36,4 +36,4 @@ def test_a_learned_limiter_says_when_it_accepts_the_last_of_several(kind, reques
     for second in (20, 0, 10):
         log.add(T + second)
     due = limiter.due(log, "http_429", requests)
-    assert due < T if room_at is None else due == pytest.approx(T + room_at + limiter.margin)
+    assert due < T if room_at is None else due == pytest.approx(T + room_at, abs=0.001)
