@@ -16,6 +16,8 @@ from scrapy_pushback.pacing.tuning import TUNING
 SHORTEST_LATENCY = 1e-4
 # Responses in an average. Fewer follow noise, and more lag behind a real change.
 SAMPLES = 24
+# Before so many responses, a quick page is no scatter around a mean, and earns no credit.
+_SETTLED = 8
 # Standard deviations above the usual latency that make a spike.
 _SPIKE = 4.0
 # Gaps that can be made up for.
@@ -31,23 +33,23 @@ class LatencyDelay:
     """Latencies scatter by factors, so the spread is kept in logarithms."""
     log_variance: float = 0.0
     credit: float = 0.0
-    """Seconds by which recent requests went later than the gap allowed."""
+    """Seconds by which recent requests went later than their latencies asked for, or sooner."""
 
     def sent(self, since_last: float, limits: Limits) -> None:
         most = _MOST_CREDIT * self.mean / limits.target_concurrency
-        self.credit = min(max(self.credit + since_last - self.gap, 0.0), most)
+        self.credit = min(max(self.credit + since_last - self.gap, min(self.credit, 0.0)), most)
 
     def spacing(self, in_flight: int, limits: Limits) -> float:
         """Return the gap before the next request.
 
-        The gap is a mean. After a quick page the next request may make up for time that slow
-        pages have cost, provided that it keeps the open requests within the target.
+        The gap is a mean. A page that is slower than that puts the next request off, and one that
+        is quicker brings it forward, provided that it keeps the open requests within the target.
         """
         # No timer can keep so short a gap, and the cap on open requests keeps the target by itself.
         if self.gap < TUNING.timer_slack and limits.concurrency <= limits.target_concurrency:
             return 0.0
         if in_flight + 1 > limits.target_concurrency:
-            return self.gap
+            return self.gap - min(self.credit, 0.0)
         return max(self.gap - self.credit, self.gap * in_flight / limits.target_concurrency)
 
     def raise_to(self, latency: float, limits: Limits) -> None:
@@ -77,3 +79,7 @@ class LatencyDelay:
             usual = max(usual, latency)
         target = usual / limits.target_concurrency
         self.gap = min(max(target, (self.gap + target) / 2), limits.max_delay)
+        if concurrency > limits.target_concurrency and self.samples >= _SETTLED:
+            # The request has waited out the usual latency, and now its own is known.
+            self.credit += target - latency / limits.target_concurrency
+        self.credit = max(self.credit, self.gap - limits.max_delay)

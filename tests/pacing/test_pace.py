@@ -1,3 +1,4 @@
+import bisect
 import gc
 import math
 import random
@@ -94,6 +95,32 @@ def test_a_latency_delay_too_short_for_a_timer_is_left_to_the_cap(latency, limit
     first, *_, last = (host.send() for _ in range(4))
     assert (last.sent > first.sent) == is_spaced
     assert (host.pace.due() == math.inf) == ("concurrency" not in limits)
+
+
+def test_a_chain_of_pages_that_scatter_leaves_its_one_connection_busy():
+    host, luck = Host(start_delay=0), random.Random(0)
+    latencies = [luck.uniform(0.1, 0.9) for _ in range(130)]
+    for latency in latencies[:30]:
+        host.fetch(OK, latency=latency)
+    began = host.now
+    for latency in latencies[30:]:
+        host.fetch(OK, latency=latency)
+    assert host.now - began == pytest.approx(sum(latencies[30:]), rel=0.01)
+
+
+@pytest.mark.parametrize("target", [1, 4])
+@pytest.mark.parametrize("seed", range(5))
+def test_pages_that_scatter_keep_the_target_open_on_average(target, seed):
+    host, luck = Host(start_delay=0, concurrency=16, target_concurrency=target), random.Random(seed)
+    began, busy, ends = host.now, 0.0, []
+    for _ in range(600):
+        while ends and ends[0][0] <= max(host.now, host.pace.due()):
+            _, latency, attempt = ends.pop(0)
+            host.answer(attempt, OK, latency)
+        attempt, latency = host.send(), luck.lognormvariate(-1, 0.9)
+        busy += latency
+        bisect.insort(ends, (attempt.sent + latency, latency, attempt))
+    assert 0.9 * target < busy / (ends[-1][0] - began) < 1.01 * target
 
 
 def test_the_delay_halves_its_way_down_and_jumps_up():
