@@ -16,7 +16,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from scrapy_pushback.pacing.fit import Fit, usual_chance
+from scrapy_pushback.pacing.fit import Fit
+from scrapy_pushback.pacing.habits import usual_chance
 from scrapy_pushback.pacing.records import Attempt
 from scrapy_pushback.pacing.tuning import TUNING
 from scrapy_pushback.protocol.verdict import Answer, Verdict
@@ -109,7 +110,10 @@ class Attribution:
     def may_pass(self, attempt: Attempt, answer: Answer) -> bool:
         """Whether chance could have failed a good page like this, as often as it has failed."""
         is_as_before = attempt.failed_with in {"", answer.cause}
-        share = max(self._passing_share(answer), 0.0 if is_as_before else 1 / (self.pages + 1))
+        # A host that fails at random in one way may do so in another, though none has passed yet.
+        is_flaky = any(each.passed for each in self.signatures if each.signature != self.limiter)
+        least_share = 1 / (self.pages + 1) if is_flaky or not is_as_before else 0.0
+        share = max(self._passing_share(answer), least_share)
         evidence = self.evidence(answer)
         if answer.verdict is Verdict.BLOCKED and evidence.passed and not evidence.is_lasting:
             share = max(share, _BLOCKS_IN_A_ROW)
@@ -122,8 +126,14 @@ class Attribution:
         return max(passed / (passed + self.pages + 1), 0.5 if answer.names_the_rate else 0.0)
 
     def repeats(self, attempt: Attempt, answer: Answer) -> int:
+        if self._is_a_refused_test(attempt, answer):
+            return attempt.repeats
         is_again = attempt.repeats > 0 or is_repeat(attempt.failed_at, self.served_at)
         return attempt.repeats + (is_again and self._is_as_before(attempt, answer))
+
+    def _is_a_refused_test(self, attempt: Attempt, answer: Answer) -> bool:
+        """A request that went sooner than the learned limit allows says nothing of its page."""
+        return bool(attempt.tests) and answer.cause == self.limiter
 
     def _is_as_before(self, attempt: Attempt, answer: Answer) -> bool:
         """A failure that was put down to the host counts after all, once bad pages fail alike."""
@@ -133,6 +143,8 @@ class Attribution:
 
     def is_the_page(self, attempt: Attempt, answer: Answer) -> bool:
         """A failure that often passes may well hit one page twice, so it takes one more repeat."""
+        if self._is_a_refused_test(attempt, answer):
+            return False
         is_as_before = self._is_as_before(attempt, answer)
         is_usual = self._passing_share(answer) > _OFTEN
         return is_as_before and self.repeats(attempt, answer) > is_usual

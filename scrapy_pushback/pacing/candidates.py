@@ -79,6 +79,13 @@ def share_of_rates(low: float, high: float) -> float:
     return math.log(high / low) * density(math.sqrt(low * high), _USUAL_RATE, _RATE_SPREAD)
 
 
+def beta_binomial(a: float, b: float, failures: int, accepted: int) -> float:
+    """Return how likely these answers are, if some share fails and we don't know which."""
+    ln = math.lgamma
+    after = ln(a + failures) + ln(b + accepted) - ln(a + b + failures + accepted)
+    return math.exp(after - (ln(a) + ln(b) - ln(a + b)))
+
+
 def _at_least(loads: Sequence[float], threshold: float) -> int:
     return sum(1 << index for index, load in enumerate(loads) if load >= threshold)
 

@@ -41,6 +41,7 @@ from scrapy_pushback.protocol.verdict import FAILURES, Answer, Verdict
 # Seconds. Even a burst is spaced a little, so that a refusal is known before many more have gone.
 _BURST_GAP = 0.02
 _PAUSE_IN_DOUBT = 0.5
+_DEEP_FALL = 4  # Few limits fall by a larger factor at once.
 # A page that is refused this often while others are served is at fault, whatever the fit says.
 _MOST_REPEATS = 5
 
@@ -167,7 +168,8 @@ class Controller:
             level = max(attempt.in_flight, 1 + overlapped)
             cause = failure.cause if failure else None
             learned.log.settle(attempt.sent, level, cause, is_repeat=attempt.failed_with == cause)
-            if attempt.tests and failure is None:
+            # Once the limiter has refused, a pause decides when a request goes, and not a test.
+            if attempt.tests and failure is None and not (self.episode and self.episode.is_known):
                 learned.passed(attempt, now)
 
     def _fit(self, answer: Answer, now: float) -> Fit:
@@ -214,6 +216,9 @@ class Controller:
     def _failed(self, attempt: Attempt, answer: Answer, now: float, reaction: Reaction) -> AtFault:
         episode, attribution = self.episode, self.attribution
         is_fresh = self._is_fresh(attempt, answer)
+        if episode and is_fresh and episode.is_ended_by(attempt, answer):
+            self._recovered(episode, attempt, now)
+            episode = None
         if episode and (answer.cause == episode.signature or not attribution.is_an_answer(answer)):
             fault = self._failed_in_episode(episode, attempt, answer, now, reaction)
             if fault is AtFault.HOST and (episode.control_failed or not is_fresh):
@@ -267,7 +272,7 @@ class Controller:
         if not (self.attribution.raises_alarm(answer) or is_suspect):
             return None
         if answer.cause == self.attribution.limiter and not attempt.tests:
-            self.learned.surprised(attempt.sent)
+            self.learned.surprised(attempt.sent, answer.cause)
         fit = self._fit(answer, now)
         self.attribution.count_alarm(fit)
         if is_suspect or (fit.blame > 0.5 and not self.attribution.needs_a_control(fit)):
@@ -370,6 +375,9 @@ class Controller:
         if not is_sure and episode.failed_tries < 2:
             # Until a control request has failed too, a long pause may be for two bad pages.
             episode.pause = min(episode.pause, max(self.backoff_gap, _PAUSE_IN_DOUBT))
+        elif self.learned.may_have_fallen(episode) and episode.failed_tries < 2:
+            # The fit takes a lower limit for a second and longer one, and would wait for that.
+            episode.pause = min(episode.pause, max(_DEEP_FALL * self.backoff_gap, _PAUSE_IN_DOUBT))
 
     def _fault_in(self, episode: Episode) -> AtFault:
         """A host that has never served a page may have none that it would serve."""

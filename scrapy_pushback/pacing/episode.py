@@ -118,6 +118,11 @@ class Episode:
         doubled = least * 2 ** min(self.hasty_tries - 2 * SEVERAL, _MOST_DOUBLINGS)
         self.pause = max(pause, least, min(doubled, limits.max_delay))
 
+    def is_ended_by(self, attempt: Attempt, failure: Answer) -> bool:
+        """Whether the host's limiter has let a control through, and now a page that is bad."""
+        is_another = failure.cause != self.signature and not attempt.is_control
+        return self.is_known and self.controls_passed > 0 and is_another
+
     def is_tested_by(self, answer: Answer) -> bool:
         """Whether a failed page's retry should be the next request.
 

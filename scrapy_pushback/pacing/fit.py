@@ -19,22 +19,29 @@ from functools import cache
 from itertools import compress
 from typing import NamedTuple
 
-from scrapy_pushback.pacing.candidates import LENGTHS, Candidate, Sample, connection_caps
+from scrapy_pushback.pacing.candidates import (
+    LENGTHS,
+    Candidate,
+    Sample,
+    beta_binomial,
+    connection_caps,
+)
+from scrapy_pushback.pacing.habits import PRIOR_REQUESTS, SECOND_LIMITER, habit_of_host
 from scrapy_pushback.pacing.limiters import Kind, Limiter
 from scrapy_pushback.pacing.log import OPEN, REPEAT, Log
 from scrapy_pushback.pacing.rate_meters import buckets, even_rates, plain_rates
 from scrapy_pushback.pacing.window_meters import windows
-from scrapy_pushback.protocol.verdict import Answer, Verdict
+from scrapy_pushback.protocol.verdict import Answer
 
 # The latest failures that are evidence. Older ones may come from a limit that has changed since.
 _MOST_FAILURES = 48
-# Chance is estimated as if this many requests had been accepted before the first.
-_PRIOR_REQUESTS = 60
 # The share of sites that fail at any share of requests whatever, even at most of them.
 _ANY_SHARE = 0.02
 # The share of limiters that drift or have other users, and so refuse about one in so many of the
 # requests that they should accept. Without this, each such refusal would call for a new limiter.
 _WAVERING, _ONE_IN = 0.5, 12
+# The share of other sites that fail about as often, as when one of their servers is overloaded.
+_NOISY = 0.05
 # The share of failures that begin a ban or an outage, and the seconds that one may last.
 _LASTING = 0.15
 _BRIEF, _AGES = 1.0, 86400.0
@@ -46,9 +53,6 @@ _BANS_ALIKE = 30
 _ODD_OUTAGE = 0.1
 # Factor on the weight of a limiter that reopens just when the server has said that it would.
 _KEEPS_ITS_WORD = 5.0
-# The share of limited sites that run a second limiter.
-_SECOND = 0.05
-_GATEWAY_ERRORS = frozenset({502, 504, 520, 521, 522, 523, 524})
 _NEGLIGIBLE = 1e-3
 # The chance that a page which has failed by chance is bad, and so fails alike again.
 _BAD_PAGE = 0.15
@@ -58,32 +62,6 @@ _NO_LIMITER = Candidate(Limiter(Kind.NONE), 1.0, 0)
 
 Reopenings = list[tuple[float, float]]
 """The times at which a host may accept again, in order, and the chance of each."""
-
-
-class Habit(NamedTuple):
-    """How usual one way of failing is, among all sites."""
-
-    limiters: float
-    """As a limiter's refusal, compared with a 429."""
-    strays: float
-    """With no limit to blame. It is about the share of sites that ever fail so."""
-
-
-def habit_of(answer: Answer) -> Habit:
-    if answer.names_the_rate:
-        return Habit(1.0, 0.02)
-    if answer.verdict is Verdict.BLOCKED:
-        return Habit(1.0, 0.2 if answer.cause == f"http_{answer.status}" else 0.04)
-    if answer.verdict is Verdict.ERROR:
-        return Habit(0.02, 1.0)
-    if answer.status in _GATEWAY_ERRORS:
-        return Habit(0.005, 0.3)
-    return Habit(0.5, 0.2) if answer.status else Habit(0.2, 0.3)
-
-
-def usual_chance(answer: Answer) -> float:
-    """Return the share of requests that is expected to fail like this, before any has."""
-    return min(habit_of(answer).strays / 20, 0.02)
 
 
 class _Streak(NamedTuple):
@@ -119,12 +97,13 @@ class Fit:
     ) -> None:
         """`limiters` are the signatures of those that the host is believed to run."""
         self._log, self.answer, self._now = log, answer, now
-        self._habit = habit = habit_of(answer)
-        if any(each != answer.cause for each in limiters) and not answer.names_the_rate:
-            self._habit = habit._replace(limiters=habit.limiters * _SECOND)
+        self._habit = habit_of_host(log, answer, limiters)
         self.sample = sample = _sample(log, answer.cause)
         self._accepted = len(sample.accepted_levels)
         self._runs = list(_runs(sample))
+        lone = len(sample.failed) - sum(1 + run.rest.bit_count() for run in self._runs)
+        # Each failure that was over at once makes it less likely that this host's failures last.
+        self._lasting_share = _LASTING / (1 + lone)
         self._all = (1 << len(sample.failed)) - 1
         self._latest = self._all - (self._all >> 1)
         self._candidates = [_NO_LIMITER]
@@ -158,7 +137,7 @@ class Fit:
         if self.lasting > 0.5:
             strays &= ~sum(rest for _, rest, *_ in self._runs)
         count = strays.bit_count()
-        return (count + self._habit.strays) / (count + self._accepted + _PRIOR_REQUESTS)
+        return (count + self._habit.strays) / (count + self._accepted + PRIOR_REQUESTS)
 
     @property
     def lasting(self) -> float:
@@ -205,7 +184,7 @@ class Fit:
     def _weigh(self, settled: int, *, is_second: bool = False) -> list[Weighed]:
         """Weigh the candidates by the failures that are not `settled` by another limiter."""
         likelihood = cache(self._likelihood)
-        weighed, odds = [], self._habit.limiters * (_SECOND if is_second else 1)
+        weighed, odds = [], self._habit.limiters * (SECOND_LIMITER if is_second else 1)
         for candidate in self._candidates:
             if candidate.explains & ~settled or not candidate.explains:
                 strays = self._all & ~(settled | candidate.explains)
@@ -230,7 +209,7 @@ class Fit:
             if rest & strays:
                 lone &= ~rest
                 is_round = _ROUND_OUTAGES if first & strays else _ROUND_BANS
-                lasting *= _LASTING * (is_round * as_round + (1 - is_round) * as_any)
+                lasting *= self._lasting_share * (is_round * as_round + (1 - is_round) * as_any)
                 if first & strays and not self.answer.may_be_outage:
                     lasting *= _ODD_OUTAGE
         if lone == strays:
@@ -239,12 +218,12 @@ class Fit:
         return by_chance + lasting, lasting if self._latest & strays & ~lone else 0.0
 
     def _by_chance(self, strays: int, accepted: int, is_limited: bool) -> float:
-        """The beta-binomial distribution: some share of requests fails, and we don't know which."""
         repeats = 0 if self.answer.names_the_rate else strays & self.sample.repeats
         failures = (strays & ~repeats).bit_count()
-        usual = _beta_binomial(self._habit.strays, _PRIOR_REQUESTS, failures, accepted)
-        usual += is_limited * _WAVERING * _beta_binomial(1, _ONE_IN, failures, accepted)
-        usual += _ANY_SHARE * _beta_binomial(1, 1, failures, accepted)
+        usual = beta_binomial(self._habit.strays, PRIOR_REQUESTS, failures, accepted)
+        often = _WAVERING if is_limited else _NOISY
+        usual += often * beta_binomial(1, _ONE_IN, failures, accepted)
+        usual += _ANY_SHARE * beta_binomial(1, 1, failures, accepted)
         return usual * _BAD_PAGE ** repeats.bit_count()
 
 
@@ -256,12 +235,6 @@ def _candidates(
     yield from even_rates(sample)
     yield from windows(sample, answer.retry_after or 0.0)
     yield from connection_caps(sample, latency)
-
-
-def _beta_binomial(a: float, b: float, failures: int, accepted: int) -> float:
-    ln = math.lgamma
-    after = ln(a + failures) + ln(b + accepted) - ln(a + b + failures + accepted)
-    return math.exp(after - (ln(a) + ln(b) - ln(a + b)))
 
 
 def _sample(log: Log, signature: str) -> Sample:

@@ -67,6 +67,8 @@ class Guess:
     """Factor from the last rung to one that is made up above it."""
     is_above_the_top: bool = False
     """Such a rung has been made up."""
+    is_outgrown: bool = False
+    """It paces by such a rung, since the host has accepted more than all that the fit found."""
     untested_since: float = 0.0
     """A new fit does not start this again, or frequent failures would put off every test."""
     retest_at: float = 0.0
@@ -81,7 +83,7 @@ class Guess:
     surprises: float = 0.0
     """A fading count of the refusals that came although the guess allowed the request."""
     former_gap: float = _NO_GAP
-    """That of the fastest limit that has held for long, if there was one."""
+    """That of the fastest pace that the host has kept up for long since it first refused."""
     confidence: float = 0.0
     """The chance that the site's limit is within a tenth of the first rung's."""
     is_kind_known: bool = False
@@ -125,6 +127,9 @@ class Guess:
         seconds = max(seconds, cost * (2 ** min(self.vain_tests - 1, _MOST_DOUBLINGS) - 1) / 2)
         self.untested_since = self.untested_since or now
         self.retest_at = max(now, self.untested_since + min(seconds, longest) * self.trust)
+        if above_margin and not above_margin.limiter.kind.is_steady:
+            # The failure may have been chance. The window then holds a request that we left out.
+            self.retest_at = max(self.retest_at, now + above_margin.limiter.seconds)
 
     @property
     def _odds_of_no_change(self) -> float:
@@ -139,12 +144,24 @@ class Guess:
         idle = 0.0 if self.limiter.kind.is_steady else self.limiter.seconds * wasted_share
         penalty = max(0.0, self.penalty - idle)
         price = odds * (TUNING.refusal_price * (faster_gap or gap / _UNLIMITED) + penalty)
-        return price / wasted_share / TUNING.horizon
+        return price / max(wasted_share, self._regret(faster)) / TUNING.horizon
+
+    def _regret(self, faster: Rung) -> float:
+        """Return the share of its time that the guess wastes, if the site accepts that rung.
+
+        It may then accept faster ones too, so a small step is worth more than its own gain.
+        """
+        above = [rung for rung in self.ladder if rung.limiter.gap <= faster.limiter.gap]
+        wasted = sum(
+            (rung.chance - higher) * (1 - rung.limiter.gap / self.limiter.gap)
+            for rung, higher in zip(above, [*(rung.chance for rung in above[1:]), 0.0], strict=True)
+        )
+        return min(wasted / faster.chance, 1.0)
 
     def _add_the_former_rung(self, now: float) -> None:
         limiter, chance = self.ladder[0]
         fall = limiter.gap / self.former_gap
-        is_a_rate = limiter.kind is not Kind.CONNECTIONS
+        is_a_rate = limiter.kind is Kind.BUCKET  # A window may be a second, longer limit.
         if is_a_rate and fall > _FIRST_STEP_TO_NO_LIMIT and self.vain_tests < _TESTS_AFTER_A_FALL:
             self.ladder.append(Rung(limiter.scaled(fall, now), chance / (1 + _ODDS_AFTER_A_FALL)))
             self.ladder.sort(key=lambda rung: -rung.limiter.gap)
@@ -157,11 +174,6 @@ class Guess:
         odds *= (1 - faster.gap / limiter.gap) / (1 - 1 / self.step)
         self.step, self.is_above_the_top = self.step**2, True
         return Rung(faster, chance / (1 + odds))
-
-    def has_held(self) -> None:
-        """Note that the host has accepted its rate for a long time."""
-        if self.limiter.kind is not Kind.CONNECTIONS:
-            self.former_gap = min(self.former_gap, self.limiter.gap)
 
     def go_on_from(self, old: Guess) -> None:
         """Take the place of a guess that nothing has spoken for or against."""
@@ -248,6 +260,7 @@ class Guess:
 
     def climb(self, now: float) -> None:
         del self.ladder[0]
+        self.is_outgrown |= self.is_above_the_top and len(self.ladder) == 1
         self.climbs, self.untested_since = self.climbs + 1, now
         self.surprises *= _FADING
         self.vain_tests = max(0.0, self.vain_tests - 0.25)

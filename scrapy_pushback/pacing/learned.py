@@ -7,7 +7,8 @@ from bisect import bisect_left
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from scrapy_pushback.pacing.episode import Episode
+from scrapy_pushback.pacing.candidates import Sample
+from scrapy_pushback.pacing.episode import SEVERAL, Episode
 from scrapy_pushback.pacing.fit import Fit, Weighed
 from scrapy_pushback.pacing.guess import BRIEF, Guess, Rung
 from scrapy_pushback.pacing.limiters import Kind
@@ -25,9 +26,10 @@ _RUNGS = (0.5, 0.7, 0.85, 0.95, 0.99)
 _STEP_IN_THE_DARK = 0.05
 # Seconds. One closure that is longer may have been a bad night, and is not held against another.
 _LONG_CLOSURE = 240.0
-# How many times as long a calm must be as the time between the two surprises that end it.
+# How many times as long a calm must be as the stretch of surprises that ends it.
 _CALM_BEFORE_A_CHANGE = 10
-_LONG_CALM = 40  # Requests. Random failures often leave a shorter one.
+_LONG_CALM = 60  # Requests. Random failures often leave a shorter one.
+_ENOUGH_FOR_A_PACE = 20  # Requests.
 
 
 @dataclass(slots=True)
@@ -46,6 +48,8 @@ class LearnedLimits:
     """When the host last refused a request that the guesses allowed."""
     calm: int = 0
     """The requests that had gone before that without a surprise, if a sure limit held long."""
+    calm_window: float = 0.0
+    """The seconds for which the limits of that time counted a request."""
 
     @property
     def gap(self) -> float:
@@ -58,6 +62,16 @@ class LearnedLimits:
         """The same for those that allow no burst, and so keep every two requests apart."""
         rates = (g.limiter for g in self.guesses if g.limiter.kind is not Kind.CONNECTIONS)
         return max((limiter.gap for limiter in rates if limiter.size < 2), default=0.0)
+
+    @property
+    def is_above_the_fit(self) -> bool:
+        """Whether tests have taken a guess above the fit's choice, where a refusal is likely."""
+        return any(guess.climbs > 0 for guess in self.guesses)
+
+    @property
+    def credible(self) -> list[Guess]:
+        """A single closure that no limiter accounts for any more may well have been an outage."""
+        return [guess for guess in self.guesses if not (guess.is_outgrown and self.closures == 1)]
 
     def due(self, requests: int = 1) -> float:
         return max(guess.due(self.log, requests) for guess in self.guesses)
@@ -90,25 +104,29 @@ class LearnedLimits:
                 for rung in guess.ladder:
                     rung.limiter.refund(attempt.sent)
 
-    def surprised(self, sent: float) -> None:
+    def surprised(self, sent: float, signature: str) -> None:
         """Take in a refusal that no guess foresaw.
 
-        Two of them soon after a long calm show that the limit has fallen. What the host accepted
-        before then would rule out the new one, so it is dropped from the log.
+        Several of them soon after a long calm show that the limit has fallen. What the host
+        accepted before then would rule out the new one, so it is dropped from the log.
         """
-        if any(guess.climbs > 0 for guess in self.guesses):
+        if self.is_above_the_fit:
             return
         calm = self.log.count_since(self.surprised_at, "")
         if calm * _CALM_BEFORE_A_CHANGE < self.calm:
-            limiters = (guess.limiter for guess in self.guesses)
-            window = max((each.seconds for each in limiters if not each.kind.is_steady), default=0)
-            self.log.drop_before(self.surprised_at - window)
+            if calm - self.log.count_since(self.surprised_at, signature) < SEVERAL:
+                return
+            self.log.drop_before(self.surprised_at - self.calm_window)
             for guess in self.guesses:
                 guess.confidence = 0.0  # So it stays until the short log points to another.
-        held = [guess for guess in self.guesses if guess.is_sure and calm >= _LONG_CALM]
-        for guess in held:
-            guess.has_held()
-        self.surprised_at, self.calm = sent, calm if held else 0
+        has_held = calm >= _LONG_CALM and any(guess.is_sure for guess in self.guesses)
+        self.surprised_at, self.calm = sent, calm if has_held else 0
+        windows = (guess.limiter for guess in self.guesses if not guess.limiter.kind.is_steady)
+        self.calm_window = max((window.seconds for window in windows), default=0.0)
+
+    def may_have_fallen(self, episode: Episode) -> bool:
+        """Whether an episode began with the first surprise after a long calm."""
+        return self.calm > 0 and episode.began == self.surprised_at
 
     def adopt(self, fit: Fit, episode: Episode, reopened: float, now: float) -> bool:
         """Replace the guesses about a signature by a fit's. Return whether any is left."""
@@ -130,6 +148,8 @@ class LearnedLimits:
                 guess.go_on_from(former)  # The refusal was another guess's.
             else:
                 guess.succeed(former, now, is_a_surprise=not was_risked, is_dear=is_dear)
+        if len(new) == 1:  # Of two limits, the pace does not show which one it has kept to.
+            new[0].former_gap = min(new[0].former_gap, _gap_since_refused(fit.sample, now))
         for guess in new:
             guess.penalty = penalty
             guess.closed_for = fit.sample.failed[-1] - episode.began
@@ -161,11 +181,16 @@ class LearnedLimits:
             guess.retest_at = now + max(0.0, guess.retest_at - stopped) * weight
 
 
-def guesses_of(fit: Fit, now: float) -> list[Guess]:
-    """Return a guess for each limiter that the site is likely to run. None has begun."""
+def guesses_of(fit: Fit, now: float, *, is_final: bool = False) -> list[Guess]:
+    """Return a guess for each limiter that the site is likely to run. None has begun.
+
+    One that `is_final` will not be corrected by tests, so it is as careful as one about a ban.
+    """
     guesses = []
+    is_a_ban = fit.lasting > 0.5 and not fit.answer.may_be_outage
+    is_dear = is_final or is_a_ban or (fit.answer.retry_after or 0.0) > BRIEF
     for weighed in fit.lists:
-        ladder = _ladder(weighed)
+        ladder = _ladder(weighed, TUNING.first_risk / (2 if is_dear else 1))
         limiter = ladder[0].limiter
         if limiter.kind is not Kind.NONE:
             near = [w for w in weighed if w.limiter.is_like(limiter)]
@@ -178,13 +203,19 @@ def guesses_of(fit: Fit, now: float) -> list[Guess]:
     return guesses
 
 
-def _ladder(weighed: list[Weighed]) -> list[Rung]:
+def _gap_since_refused(sample: Sample, now: float) -> float:
+    """Return the mean seconds a page since the first failure. What came before it was a burst."""
+    served = len(sample.accepted) - bisect_left(sample.accepted, sample.failed[0])
+    return (now - sample.failed[0]) / served if served >= _ENOUGH_FOR_A_PACE else math.inf
+
+
+def _ladder(weighed: list[Weighed], risk: float) -> list[Rung]:
     # Of those that are equally fast, the safest is the shortest, and then the sliding one, which
     # is listed first.
     weighed = sorted(weighed, key=lambda each: (-each.limiter.gap, each.limiter.seconds))
     slower = [0.0, *accumulate(each.weight for each in weighed)]
     ladder: list[Rung] = []
-    for share in (TUNING.first_risk, *_RUNGS):
+    for share in (risk, *_RUNGS):
         index = bisect_left(slower, share * slower[-1]) - 1
         gap = weighed[index].limiter.gap
         if not ladder or gap * TUNING.smallest_step < ladder[-1].limiter.gap:

@@ -161,11 +161,16 @@ class HostPace:
         return 1 / gap if gap else 0.0
 
     @property
+    def expects_a_refusal(self) -> bool:
+        """Whether it has no rate to keep to, or is trying a higher one than it has learned."""
+        return not self.learned_rate or self.controller.learned.is_above_the_fit
+
+    @property
     def is_server_queueing(self) -> bool:
         return self.concurrency == self.controller.queue.cap < self.limits.concurrency
 
     def finding(self) -> Finding | None:
-        return finding_of(self.controller.learned.guesses, self.controller.learned.ban)
+        return finding_of(self.controller.learned.credible, self.controller.learned.ban)
 
     def is_limiters(self, answer: Answer) -> bool:
         """Whether an answer is how the host's limiter refuses."""

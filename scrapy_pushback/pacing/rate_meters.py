@@ -14,6 +14,7 @@ from scrapy_pushback.pacing.candidates import (
     STEEPNESSES,
     Candidate,
     Sample,
+    beta_binomial,
     density,
     exact_sizes,
     inexact_sizes,
@@ -23,7 +24,7 @@ from scrapy_pushback.pacing.limiters import Kind, Limiter, even_rate
 from scrapy_pushback.pacing.tuning import TUNING
 
 _NO_BURST = 0.1
-_PLAIN = 0.04
+_PLAIN = 0.1
 # Seconds for which a plain rate's meters remember a request.
 _MEMORIES = (1, 3, 10, 40)
 _USUAL_BURST, _BURST_SPREAD = 15.0, 3.5
@@ -122,7 +123,7 @@ def _buckets(sample: Sample, spent: float) -> Iterator[Candidate]:
             sizes = math.log(above / size) * density(size, _USUAL_BURST, _BURST_SPREAD)
             prior = KINDS[Kind.BUCKET] * share_of_rates(slower, faster) / 2 * sizes
             prior *= 0.5 ** sum(map(above.__le__, levels[first:]))
-            prior /= 1 + (size / rate / _LONG_REFILL) ** 2
+            prior /= 1 + (size / rate / _LONG_REFILL) ** 3
             limiter = Limiter(Kind.BUCKET, size, size / rate, accepted[-1] + levels[-1] / rate)
             yield Candidate(limiter, prior, explains)
 
@@ -169,8 +170,10 @@ def even_rates(sample: Sample) -> Iterator[Candidate]:
     ]
     highest = 1 / (min(gaps) + jitter) if gaps else max(refused) / 8
     for low, high, explains in exact_sizes(highest, refused):
-        # Each accepted request that was as quick as a refused one needed luck with the jitter.
-        doubt = 0.5 ** sum(gap <= 1 / high + jitter / 2 for gap in gaps)
+        # Of the requests at the limiter's very edge, the jitter lets some unknown share through.
+        lucky = sum(gap <= 1 / high + jitter / 2 for gap in gaps)
+        unlucky = sum(load >= high and 1 / load > 1 / high - jitter / 2 for load in refused)
+        doubt = beta_binomial(1, 1, unlucky, lucky) if lucky else 1.0
         edges = [low * (high / low) ** (part / 4) for part in range(5)]
         for rate, above in pairwise(edges if low * jitter < 0.1 else ()):
             limiter = Limiter(Kind.BUCKET, 1, 1 / rate, accepted[-1] + 1 / rate)

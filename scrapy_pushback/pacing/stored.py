@@ -129,7 +129,7 @@ _LIMITER = _as_row(_limiter, kind=choice(Kind), size=NUMBER, seconds=NUMBER, mar
 _GUESS = _attributes(
     **dict.fromkeys(("trouble", "trust", "penalty", "closed_for", "step"), NUMBER),
     **dict.fromkeys(("vain_tests", "surprises", "former_gap", "confidence"), NUMBER),
-    **dict.fromkeys(("is_above_the_top", "is_kind_known"), FLAG),
+    **dict.fromkeys(("is_above_the_top", "is_outgrown", "is_kind_known"), FLAG),
     signature=TEXT,
     climbs=COUNT,
     confirmations=COUNT,
@@ -148,6 +148,7 @@ _LEARNED = record(
         reopened_at=TIME,
         surprised_at=TIME,
         calm=COUNT,
+        calm_window=NUMBER,
     ),
 )
 _QUOTA: Fields = {

@@ -1,6 +1,6 @@
 """The controller's parameters. None is a setting: they describe sites, not crawls.
 
-How common each kind of limiter and of failure is stands in candidates.py and fit.py.
+How common each kind of limiter and of failure is stands in candidates.py, habits.py and fit.py.
 """
 
 from __future__ import annotations
@@ -25,8 +25,11 @@ class Tuning:
     """Seconds by which the time between two requests may change on their way to the server."""
     window_jitter: float = 0.008
     """The same for the ends of a window. The request that opens one often finds the server idle."""
-    first_risk: float = 0.4
-    """The accepted chance that the first limiter to pace by is faster than the site's."""
+    first_risk: float = 0.55
+    """The accepted chance that the first limiter to pace by is faster than the site's.
+
+    It is half of this where a refusal brings a ban or a long wait.
+    """
     margin: float = 0.9
     """Factor on a limit for each recent refusal that it did not foresee."""
     smallest_step: float = 1.04

@@ -23,7 +23,7 @@ from scrapy_pushback.pacing.limiters import Kind, Limiter
 from scrapy_pushback.pacing.tuning import TUNING
 
 _COMMON = 0.02
-_SHARED, _SHARED_LENGTHS = 0.05, (10, 30, 60)
+_SHARED, _SHARED_LENGTHS = 0.15, (10, 30, 60)
 # A window on the clock is tried at so many phases, which are taken from so many moments.
 _PHASES, _MOMENTS = 12, 60
 _SHORT_WINDOW = 5.0

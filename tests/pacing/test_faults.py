@@ -20,6 +20,7 @@ from tests.support.models import (
 )
 from tests.support.score import BUDGET, CaptchaAware, World, pages, score
 from tests.support.site import RESET, Reply, gaps, redirect
+from tests.support.virtual import Web
 
 FREE = 4 / 0.3
 """Pages a second with four in flight, where each takes 0.3 s."""
@@ -287,3 +288,15 @@ async def test_many_scattered_forbidden_pages_are_no_limit(web, share):
     result = await score(web, free(250, broken=forbidden))
     assert result.lost == 0
     assert result.seconds < 30 + 2 * len(result.site.pages) / FREE
+
+
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
+def test_bad_pages_do_not_excuse_the_refusals_of_a_known_limiter(seed):
+    """The last retries are all of bad pages, so each refusal is followed by a forbidden one."""
+    bad = broken(range(5, 300, 4), 403, 300)
+    world = World(pages(300), 300 / 2, [Bucket(2, 0, RESET)], broken=bad)
+    with Web(seed) as web:
+        result = web.run(score(web, world))
+    assert not result.lost
+    assert result.refused < 0.03
+    assert len(result.spider.decided("control")) < len(bad)

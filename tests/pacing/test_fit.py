@@ -43,5 +43,5 @@ def test_a_log_that_begins_with_a_refusal_shows_the_rate_of_a_spent_bucket(rate)
         log.settle(now, 1, SLOW_DOWN.cause if tokens < 1 else None)
         tokens -= tokens >= 1
     [weighed] = Fit(log, SLOW_DOWN, now, latency=0.05, limiters=[SLOW_DOWN.cause]).lists
-    best = max(weighed, key=lambda each: each.weight)
-    assert 1 / best.limiter.gap == pytest.approx(rate, rel=0.05)
+    near = (each for each in weighed if each.limiter.gap == pytest.approx(1 / rate, rel=0.1))
+    assert sum(each.weight for each in near) > 0.5

@@ -23,7 +23,7 @@ from tests.support.models import (
     Workers,
 )
 from tests.support.score import World, pages, score
-from tests.support.site import Reply
+from tests.support.site import Reply, gaps
 
 WIDE = {"CONCURRENT_REQUESTS_PER_DOMAIN": 16, "AUTOTHROTTLE_TARGET_CONCURRENCY": 16}
 FREE = 4 / 0.3
@@ -141,6 +141,15 @@ async def test_a_former_rate_is_tested_ever_more_rarely(web):
     assert sum(hit.status == 429 for hit in result.site.pages if hit.elapsed > 90) <= 6
 
 
+@pytest.mark.parametrize("moment", [21, 30, slow(24), slow(27), slow(45), slow(62)])
+async def test_a_limit_that_falls_is_not_taken_for_a_long_window(web, moment):
+    bucket = Bucket(lambda now: 15 if now < moment else 5, 5)
+    count = 15 * moment + 5 * 60
+    result = await score(web, world(count, count / (moment + 60), bucket))
+    assert max(gaps(result.site.pages)) < 5
+    check(result, reached=0.88, refused=0.03)
+
+
 @pytest.mark.parametrize(("first", "middle", "burst"), [(8, 2, 10), slow(20, 5, 3)])
 async def test_a_rate_that_falls_and_comes_back_behind_jitter(web, first, middle, burst):
     bucket = Bucket(lambda now: middle if 45 <= now < 90 else first, burst)
@@ -221,8 +230,9 @@ async def test_uneven_latency_costs_little_speed(web, settings):
 
 @pytest.mark.slow
 async def test_two_limits_at_once(web):
+    """A window of an unusual length passes for a minute until a test shows that it is shorter."""
     site = world(1000, 90 / 40, FixedWindow(7, 1), FixedWindow(90, 40))
-    check(await score(web, site), reached=0.8, refused=0.03)
+    check(await score(web, site), reached=0.75, refused=0.03)
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ def test_gateway_errors_do_not_lower_a_limit(seed):
     with Web(seed) as web:
         result = web.run(score(web, world))
     assert not result.lost
-    assert result.speed > 0.75
+    assert result.speed > 0.8
 
 
 async def test_a_quick_bucket_that_refuses_with_400_is_found(web):

@@ -173,7 +173,7 @@ class SiblingGroups:
         group, host = self._groups.setdefault(name, _Group()), download.route.host
         # Requests that were under way together are refused together, which shows nothing.
         is_fresh, group.refused_at = download.sent >= group.refused_at, now
-        is_expected = download.extras[name].tests or not self._scopes[name].learned_rate
+        is_expected = download.extras[name].tests or self._scopes[name].expects_a_refusal
         if group.on_trial in self._trials and not is_expected:
             self._fail_trial(group.on_trial, download)  # It has spent the group's limit.
         # A retry or a control request is sent early on purpose, for the same host.

@@ -84,7 +84,7 @@ def _place_to_cut(log: Log) -> int:
 def _finding_in(fit: Fit) -> Finding | None:
     """A bucket's rate is stated as no more than what was accepted between its refusals."""
     accepted, first, last = fit.sample.accepted, fit.sample.failed[0], fit.sample.failed[-1]
-    guesses = guesses_of(fit, last)
+    guesses = guesses_of(fit, last, is_final=True)
     finding = finding_of(guesses)
     gap = (last - first) / max(bisect(accepted, last) - bisect(accepted, first), 1)
     for limiter in (guess.limiter for guess in guesses if guess.limiter.kind is Kind.BUCKET):

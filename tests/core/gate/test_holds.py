@@ -82,4 +82,4 @@ async def test_backoff_starts_from_the_hosts_delay_in_any_scope(serve, meta):
     )
     requests = [Request(url, meta=meta) for url in site.urls(10)]
     await crawl(requests, ROBOTSTXT_OBEY=True, AUTOTHROTTLE_MAX_DELAY=60)
-    assert max(gaps(site.pages)) >= 2.2
+    assert max(gaps(site.pages)) >= 2.2 - 0.01  # Transit times differ a little.
