@@ -172,7 +172,7 @@ def _findings(history: History) -> Iterator[str]:
     index = -1
     for index, (host, findings) in enumerate(groupby(history.findings(), attrgetter("host"))):
         if index == 0:
-            yield "<h2>What observing found</h2>"
+            yield "<h2>What the crawl found</h2>"
         elif index == TOP_HOSTS:
             yield "<details><summary>More hosts</summary>"
         yield f"<h3>{escape(host)}</h3><ul>"
