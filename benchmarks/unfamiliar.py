@@ -20,16 +20,17 @@ class _Limiter:
 
 
 @dataclass
-class WeightedWindows(_Limiter):
-    """Counts the present window, and the part of the last one that is less than a window ago."""
+class UnevenWindows(_Limiter):
+    """A counter whose expiry is scattered, so that a window is up to 30% shorter or longer."""
 
-    earlier: float = 0.0
+    windows: int = 0
 
     def __call__(self, hit):
-        window, part = divmod(hit.elapsed / self.seconds, 1)
-        if window > self.at:
-            self.earlier, self.used, self.at = self.used * (window == self.at + 1), 0, window
-        if self.used + 1 + self.earlier * (1 - part) > self.size:
+        if hit.elapsed >= self.at:
+            self.windows += 1
+            scatter = 0.3 * math.sin(2.4 * self.windows)
+            self.used, self.at = 0, hit.elapsed + self.seconds * (1 + scatter)
+        if self.used + 1 > self.size:
             return self.refusal
         self.used += 1
         return None
@@ -69,4 +70,4 @@ class BucketWithFines(_Limiter):
         return self.refusal if is_empty else None
 
 
-LIMITERS = WeightedWindows, FadingScore, BatchRefill, BucketWithFines
+LIMITERS = UnevenWindows, FadingScore, BatchRefill, BucketWithFines

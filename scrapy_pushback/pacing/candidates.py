@@ -3,7 +3,7 @@
 A limiter compares a *load* with its size. The load depends on one number alone: a window's count
 on its length, and a bucket's level on its rate. So a few dozen *meters* replay the log, and each
 finds the highest load that was accepted. A limiter of just that size explains every failure that
-came at a higher load. The meters are in window_meters.py and rate_meters.py.
+came at a higher load. The meters are in the three files that end in _meters.py.
 
 A candidate's `prior` is the share of all limited sites that run one like it. The figures are
 rough, and the answers soon outweigh them.
@@ -67,6 +67,8 @@ class Candidate(NamedTuple):
     """The set of failures that it would have refused."""
     overloads: int = 0
     """How many requests it would have refused that were accepted."""
+    shows_the_kind: bool = True
+    """Otherwise the limiter is only a safe way to keep within the site's."""
 
 
 def density(value: float, usual: float, spread: float) -> float:

@@ -30,6 +30,7 @@ from scrapy_pushback.pacing.habits import PRIOR_REQUESTS, SECOND_LIMITER, habit_
 from scrapy_pushback.pacing.limiters import Kind, Limiter
 from scrapy_pushback.pacing.log import OPEN, REPEAT, Log
 from scrapy_pushback.pacing.rate_meters import buckets, even_rates, plain_rates
+from scrapy_pushback.pacing.weighted_meters import weighted_windows
 from scrapy_pushback.pacing.window_meters import windows
 from scrapy_pushback.protocol.verdict import Answer
 
@@ -234,6 +235,7 @@ def _candidates(
     yield from plain_rates(sample)
     yield from even_rates(sample)
     yield from windows(sample, answer.retry_after or 0.0)
+    yield from weighted_windows(sample)
     yield from connection_caps(sample, latency)
 
 

@@ -196,8 +196,8 @@ def guesses_of(fit: Fit, now: float, *, is_final: bool = False) -> list[Guess]:
             near = [w for w in weighed if w.limiter.is_like(limiter)]
             guess = Guess(fit.answer.cause, ladder, trouble=now - fit.sample.failed[0])
             guess.confidence = sum(each.weight for each in near)
-            alike = sum(w.weight for w in near if w.limiter.kind.family is limiter.kind.family)
-            guess.is_kind_known = alike > 0.8
+            alike = (w for w in near if w.limiter.kind.family is limiter.kind.family)
+            guess.is_kind_known = sum(w.weight for w in alike if w.candidate.shows_the_kind) > 0.8
             guess.step += _STEP_IN_THE_DARK * (1 - guess.confidence)
             guesses.append(guess)
     return guesses

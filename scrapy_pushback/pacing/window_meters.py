@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
@@ -45,8 +44,8 @@ def windows(sample: Sample, named_wait: float) -> Iterator[Candidate]:
         ]
         # A window on the clock holds at least half of what some sliding one does.
         is_likely = 2 * max(refused) > highest and (share >= _COMMON or named_wait)
-        for phase, part in _phases(sample, seconds, named_wait) if is_likely else ():
-            meters.append((Kind.CLOCK_WINDOW, part, *_count_clock_windows(sample, seconds, phase)))
+        if is_likely:
+            yield from _clock_windows(sample, seconds, named_wait)
         if seconds <= _SHORT_WINDOW:
             meters += _out_of_step(*meters[1])
         if share > _COMMON or seconds == 2:
@@ -54,11 +53,17 @@ def windows(sample: Sample, named_wait: float) -> Iterator[Candidate]:
             meters.append((Kind.STRICT_WINDOW, 1.0, served, refused, 0.0))
             if seconds in _SHARED_LENGTHS and max(refused) > INEXACT_SIZES:
                 yield from _shared_windows(seconds, served, refused)
-        for kind, part, served, refused, mark in meters:
-            for size, above, explains in exact_sizes(max(served, default=1), refused):
-                sizes = share_of_rates(size / seconds, above / seconds)
-                prior = KINDS[kind] * share * part * sizes
-                yield Candidate(Limiter(kind, size, seconds, mark), prior, explains)
+        for meter in meters:
+            yield from _candidates(seconds, *meter)
+
+
+def _candidates(
+    seconds: float, kind: Kind, part: float, served: list[int], refused: list[int], mark: float
+) -> Iterator[Candidate]:
+    for size, above, explains in exact_sizes(max(served, default=1), refused):
+        sizes = share_of_rates(size / seconds, above / seconds)
+        prior = KINDS[kind] * LENGTHS[seconds] * part * sizes
+        yield Candidate(Limiter(kind, size, seconds, mark), prior, explains)
 
 
 def _out_of_step(
@@ -142,20 +147,33 @@ def _count_clock_windows(
     return [max(1, highest)], loads, accepted[-1] - (accepted[-1] - phase) % seconds
 
 
-def _phases(sample: Sample, seconds: float, named_wait: float) -> Iterator[tuple[float, float]]:
-    """Yield moments at which a window on the clock may have opened, and the share of each.
-
-    One has opened between each refusal and the next accepted request. The latest moment comes
-    first, since it is the safest.
-    """
+def _clock_windows(sample: Sample, seconds: float, named_wait: float) -> Iterator[Candidate]:
+    """A window has opened between each refusal and the next accepted request."""
     accepted, failed = sample.accepted, sample.failed
     reopened = {bisect_left(accepted, at): at for at in failed if at < accepted[-1]}
     spans = [(at, accepted[index] - at) for index, at in reopened.items()][-3:]
     if 0 < named_wait <= seconds:  # It is rounded up to a whole second.
         spans.append((failed[-1] + named_wait - 1, 1.0))
-    start, doubt = min(spans, key=lambda span: span[1], default=(0.0, math.inf))
-    if doubt > seconds:
+    is_hidden = all(gap > seconds for _, gap in spans)
+    if not spans or (is_hidden and seconds > _SHORT_WINDOW):
         return
+    for phase, part in _phases([(0.0, seconds)] if is_hidden else spans, seconds):
+        counts = _count_clock_windows(sample, seconds, phase)
+        for candidate in _candidates(seconds, Kind.CLOCK_WINDOW, part, *counts):
+            if is_hidden:
+                # A ban hides when a window opens. A sliding one of its size is safe at any phase.
+                sliding = Limiter(Kind.SLIDING_WINDOW, candidate.limiter.size, seconds)
+                yield candidate._replace(limiter=sliding, shows_the_kind=False)
+            else:
+                yield candidate
+
+
+def _phases(spans: list[tuple[float, float]], seconds: float) -> Iterator[tuple[float, float]]:
+    """Yield the phases at which a window opens within every span, and the share of each.
+
+    The latest comes first, since it is the safest.
+    """
+    start, doubt = min(spans, key=lambda span: span[1])
     moments = (start + doubt * (part - 0.01) / _MOMENTS for part in range(_MOMENTS, 0, -1))
     phases = [each for each in moments if all((each - at) % seconds <= gap for at, gap in spans)]
     # A short window is met so often that the answers pin its phase down closely.

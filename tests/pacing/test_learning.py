@@ -20,6 +20,7 @@ from tests.support.models import (
     Outage,
     SlidingWindow,
     Uniform,
+    WeightedWindow,
     Workers,
 )
 from tests.support.score import World, pages, score
@@ -63,6 +64,21 @@ async def test_token_buckets(web, rate, burst, status):
 @pytest.mark.parametrize("rate", [1 / 3, slow(9)])
 async def test_buckets_with_no_burst(web, rate):
     check(await score(web, world(600, rate, Bucket(rate))), reached=0.8, refused=0.02)
+
+
+@pytest.mark.parametrize(
+    ("size", "seconds", "counts_refusals"),
+    [(60, 10, True), slow(40, 10, False), slow(150, 60, True)],
+)
+async def test_weighted_windows(web, size, seconds, counts_refusals):
+    limit = Jittery(WeightedWindow(size, seconds, counts_refusals), 0.004)
+    check(await score(web, world(1500, size / seconds, limit)), reached=0.88, refused=0.015)
+
+
+@pytest.mark.parametrize("size", [7, slow(5), slow(10)])
+async def test_a_window_on_the_clock_whose_edge_a_ban_hides(web, size):
+    ban = Ban(FixedWindow(size, 1, random.random(), refusal=403), 10, renews=True)
+    check(await score(web, world(300 * size, size, ban)), reached=0.7, refused=0.015)
 
 
 @pytest.mark.slow

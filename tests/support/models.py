@@ -12,7 +12,7 @@ Chance comes from `random`, which a virtual web seeds.
 import heapq
 import math
 import random
-from collections import deque
+from collections import Counter, deque
 from dataclasses import replace
 
 from tests.support.site import Reply, as_reply, slow_down
@@ -84,7 +84,7 @@ class FixedWindow:
 
 
 class SlidingWindow:
-    """A log of requests, as in Django REST framework. HAProxy `counts_refusals` too."""
+    """A log of requests, as in Django REST framework."""
 
     def __init__(self, size, seconds, counts_refusals=False, refusal=429):
         self.seconds, self.counts_refusals, self.refusal = seconds, counts_refusals, refusal
@@ -94,6 +94,24 @@ class SlidingWindow:
         is_full = len(self.log) == self.log.maxlen and hit.elapsed - self.log[0] < self.seconds
         if self.counts_refusals or not is_full:
             self.log.append(hit.elapsed)
+        return self.refusal if is_full else None
+
+
+class WeightedWindow:
+    """Counts the present window, and the part of the last one that is less than a window ago.
+
+    HAProxy's `counts_refusals` too.
+    """
+
+    def __init__(self, size, seconds, counts_refusals=False, refusal=429):
+        self.size, self.seconds = size, seconds
+        self.counts_refusals, self.refusal = counts_refusals, refusal
+        self.counts = Counter()
+
+    def __call__(self, hit):
+        window, part = divmod(hit.elapsed / self.seconds, 1)
+        is_full = self.counts[window] + int(self.counts[window - 1] * (1 - part)) >= self.size
+        self.counts[window] += self.counts_refusals or not is_full
         return self.refusal if is_full else None
 
 
