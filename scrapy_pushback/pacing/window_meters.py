@@ -47,7 +47,7 @@ def windows(sample: Sample, named_wait: float) -> Iterator[Candidate]:
         if is_likely:
             yield from _clock_windows(sample, seconds, named_wait)
         if seconds <= _SHORT_WINDOW:
-            meters += _out_of_step(*meters[1])
+            meters += _out_of_step(sample, *meters[1])
         if share > _COMMON or seconds == 2:
             served, refused = _counts(arrivals, recent, short), _counts(arrivals, failed, long)
             meters.append((Kind.STRICT_WINDOW, 1.0, served, refused, 0.0))
@@ -67,13 +67,15 @@ def _candidates(
 
 
 def _out_of_step(
-    kind: Kind, part: float, counts: list[int], loads: list[int], opened: float
+    sample: Sample, kind: Kind, part: float, counts: list[int], loads: list[int], opened: float
 ) -> Iterator[tuple[Kind, float, list[int], list[int], float]]:
     """Yield a fixed window's meter without its few highest counts, if many windows were full.
 
     A request that was delayed across a window's edge puts the meter out of step for a while.
     """
-    size, full = Counter(load - 1 for load in loads).most_common(1)[0]
+    # Failures with nothing accepted in between show one full window, however many they are.
+    runs = {bisect_left(sample.accepted, at): n for at, n in zip(sample.failed, loads, strict=True)}
+    size, full = Counter(load - 1 for load in runs.values()).most_common(1)[0]
     miscounts = sum(count > size for count in counts)
     if miscounts and full > miscounts + 1 and size > 1 and max(counts) <= 2 * size:
         yield kind, part * _MISCOUNT**miscounts, [size], loads, opened

@@ -5,6 +5,7 @@ import pytest
 from scrapy_pushback.pacing.fit import Fit
 from scrapy_pushback.pacing.limiters import Kind
 from scrapy_pushback.pacing.log import Log
+from scrapy_pushback.pacing.window_meters import windows
 from scrapy_pushback.protocol.verdict import Answer, Verdict
 
 SLOW_DOWN = Answer(Verdict.SLOW_DOWN, "http_429", 429)
@@ -45,3 +46,15 @@ def test_a_log_that_begins_with_a_refusal_shows_the_rate_of_a_spent_bucket(rate)
     [weighed] = Fit(log, SLOW_DOWN, now, latency=0.05, limiters=[SLOW_DOWN.cause]).lists
     near = (each for each in weighed if each.limiter.gap == pytest.approx(1 / rate, rel=0.1))
     assert sum(each.weight for each in near) > 0.5
+
+
+@pytest.mark.parametrize(("refused_in", "is_found"), [([4, 4, 4, 4], False), ([1, 2, 3, 4], True)])
+def test_a_count_is_only_overruled_by_several_full_windows(refused_in, is_found):
+    log = Log()
+    for second, count in enumerate([6, 4, 4, 4, 4]):
+        for number in range(count + refused_in.count(second)):
+            log.add(now := 1000 + 2 * second + number / 20)
+            log.settle(now, 1, SLOW_DOWN.cause if number >= count else None)
+    found = windows(Fit(log, SLOW_DOWN, now, latency=0.05).sample, named_wait=0)
+    shapes = {(each.limiter.kind, each.limiter.size, each.limiter.seconds) for each in found}
+    assert ((Kind.FIXED_WINDOW, 4, 1) in shapes) == is_found
