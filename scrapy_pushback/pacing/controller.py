@@ -170,7 +170,11 @@ class Controller:
             learned.log.settle(attempt.sent, level, cause, is_repeat=attempt.failed_with == cause)
             # Once the limiter has refused, a pause decides when a request goes, and not a test.
             if attempt.tests and failure is None and not (self.episode and self.episode.is_known):
+                gap = self.learned_gap
                 learned.passed(attempt, now)
+                if self.limits.rate_only and not learned.guesses:
+                    # No latency delay spaces a group's requests, so all that wait would go at once.
+                    self.backoff_gap = max(self.backoff_gap, gap)
 
     def _fit(self, answer: Answer, now: float) -> Fit:
         limiters = {guess.signature for guess in self.learned.guesses}

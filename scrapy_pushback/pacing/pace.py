@@ -40,11 +40,6 @@ from scrapy_pushback.protocol.verdict import ANSWERS, FAILURES, Answer, Verdict
 
 # Seconds of silence after which connections are likely closed, as for a new host.
 COLD_AFTER = 30.0
-# A hold that is too long is waited for once this share of `max_wait` is left of it. With the whole,
-# one just over the limit would fail the first requests and make the others wait for nearly as long.
-_LAST_OF_A_HOLD = 0.25
-# How often a host that was given up is tried, in the time that it took to give it up.
-_TRIES_AFTER_GIVING_UP = 3
 # A host whose limit we keep testing should not fill the log, so each time it takes this
 # many times more healthy answers before it counts as calm again.
 _FIRST_CALM, _CALM_GROWTH = 3, 8
@@ -169,6 +164,10 @@ class HostPace:
     def is_server_queueing(self) -> bool:
         return self.concurrency == self.controller.queue.cap < self.limits.concurrency
 
+    @property
+    def gives_up_at(self) -> float:
+        return self.failure_budget.gives_up_at if self.failure_budget else math.inf
+
     def finding(self) -> Finding | None:
         return finding_of(self.controller.learned.credible, self.controller.learned.ban)
 
@@ -238,40 +237,6 @@ class HostPace:
             return True
         is_cold = self.is_new or now - self.last_send > COLD_AFTER
         return self.failure_budget is not None or (is_cold and not self.limits.rate_only)
-
-    # When requests must fail instead
-
-    @property
-    def gives_up_at(self) -> float:
-        return self.failure_budget.gives_up_at if self.failure_budget else math.inf
-
-    @property
-    def would_give_up_at(self) -> float:
-        """When the host is given up if it goes on failing as it does, or infinity."""
-        if (budget := self.failure_budget) is None:
-            return math.inf
-        left = budget.seconds_left(budget.patience(self.limits, self.pages)[0]) + budget.named_wait
-        return min(budget.gives_up_at, max(budget.last_failure + left, self.paused_until))
-
-    def stop(self, now: float) -> Step | None:
-        """Return why requests must fail now instead of waiting, if they must."""
-        if self.robots_delay > self.limits.max_wait:
-            return self._too_long("robots.txt asks for a delay", self.robots_delay)
-        held, max_wait = self.held_until - self.held_since, self.limits.max_wait
-        if held > max_wait and self.held_until - now > max_wait * _LAST_OF_A_HOLD:
-            return self._too_long("the host asks for a wait", held)
-        budget = self.failure_budget
-        if budget is None or now < budget.gives_up_at:
-            return None
-        after, setting = budget.patience(self.limits, self.pages)
-        if now >= max(self.due(), self.last_send + after / _TRIES_AFTER_GIVING_UP):
-            return None
-        reason = f"only refusals, blocks or no answer for {after:g} s ({setting})"
-        return Step(Action.STOP, "gave_up", reason)
-
-    def _too_long(self, demand: str, seconds: float) -> Step:
-        reason = f"{demand} of {seconds:.0f} s, over PUSHBACK_MAX_WAIT ({self.limits.max_wait:g} s)"
-        return Step(Action.STOP, "max_wait", reason, seconds)
 
     # An attempt's life
 

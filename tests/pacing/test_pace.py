@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.records import Attempt, Limits
+from scrapy_pushback.pacing.stops import stop_of
 from scrapy_pushback.protocol.quota_headers import Quota
 from scrapy_pushback.protocol.verdict import Answer, Verdict
 
@@ -155,6 +156,17 @@ def test_a_seeded_limit_binds_and_can_be_forgotten_but_a_hold_stays():
     assert (host.pace.gap, host.pace.due()) == (0, host.now + 30)
 
 
+def test_a_group_whose_limit_is_gone_does_not_send_all_that_waits_at_once():
+    host = Host(rate_only=True)
+    host.pace.seed(2, "http_429", host.now)
+    while host.pace.has_learned_limit:
+        gap = host.pace.gap
+        host.fetch(OK, latency=0.001)
+    first, second = host.send(), host.send()
+    assert second.sent - first.sent >= gap / 3
+    assert host.fetch(*[OK] * 30, latency=0.001) < gap / 1000
+
+
 def test_another_scopes_failure_changes_nothing():
     host = Host()
     gap = host.fetch(OK)
@@ -171,10 +183,10 @@ def test_a_long_quota_with_plenty_left_is_not_spread():
 def test_a_long_quota_that_is_spent_stops_the_host():
     host = Host()
     host.fetch(quota(0, 86400))
-    assert host.pace.stop(host.now).cause == "max_wait"
-    assert host.pace.stop(host.now + 80000).cause == "max_wait"
-    assert host.pace.stop(host.now + 86000) is None  # What is left of it is worth waiting for.
-    assert host.pace.stop(host.now + 86402) is None
+    assert stop_of(host.pace, host.now).cause == "max_wait"
+    assert stop_of(host.pace, host.now + 80000).cause == "max_wait"
+    assert stop_of(host.pace, host.now + 86000) is None  # What is left of it is worth waiting for.
+    assert stop_of(host.pace, host.now + 86402) is None
 
 
 @pytest.mark.parametrize(("size", "window"), [(10, 20), (5, 3600)])
@@ -196,13 +208,13 @@ def test_a_host_that_only_fails_is_given_up_then_probed_and_forgiven(failure):
     patience = 900 if failure.retry_after else 60
     assert patience <= host.seconds_until_given_up(failure) <= patience * 1.1
     host.now = max(host.now, host.pace.gives_up_at)
-    assert host.pace.stop(host.now).cause == "gave_up"
+    assert stop_of(host.pace, host.now).cause == "gave_up"
     host.now += 300
-    assert host.pace.stop(host.now) is None
+    assert stop_of(host.pace, host.now) is None
     probe = host.send()
-    assert host.pace.stop(host.now).cause == "gave_up"
+    assert stop_of(host.pace, host.now).cause == "gave_up"
     host.answer(probe, OK)
-    assert host.pace.stop(host.now) is None
+    assert stop_of(host.pace, host.now) is None
 
 
 def test_it_takes_three_long_named_waits_to_give_up():

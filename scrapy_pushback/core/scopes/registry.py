@@ -20,6 +20,7 @@ from scrapy_pushback.pacing.budget import Budget, Rate
 from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.quota import DeclaredQuotas
 from scrapy_pushback.pacing.records import Action, Limits, Step
+from scrapy_pushback.pacing.stops import stop_of
 from scrapy_pushback.protocol.keys import mask_slot
 from scrapy_pushback.protocol.masking import slot_name
 
@@ -103,7 +104,7 @@ class Scopes:
     def unavailable(self, route: Route, now: float) -> HostUnavailable | None:
         """Return the error that requests on this route get instead of a wait, if any."""
         is_plain = route.scope == route.host and not route.extras
-        if is_plain and self.paces[route.scope].stop(now) is None:
+        if is_plain and stop_of(self.paces[route.scope], now) is None:
             return None
         for name in (route.scope, route.host, *route.extras):
             if stop := self.check_stop(name, now):
@@ -112,7 +113,7 @@ class Scopes:
 
     def check_stop(self, name: str, now: float) -> Step | None:
         """Return why a scope is stopped, if it is, and announce a new stop."""
-        stop = self.paces[name].stop(now)
+        stop = stop_of(self.paces[name], now)
         if name in self.budgets:
             stop = stop or self._budget_stop(name, now)
         if stop and name not in self.stopped:

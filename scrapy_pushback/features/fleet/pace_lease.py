@@ -10,6 +10,7 @@ from scrapy.utils.asyncio import CallLaterResult
 
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.features.fleet.shared_pace import SharedPace
+from scrapy_pushback.pacing.stops import stop_of
 
 # All in seconds.
 # A holder may go on sending for this long after its first request. With one request a lease,
@@ -102,7 +103,7 @@ class PaceLease:
         return now if due > self.first_send + _BURST else self.first_send + _BURST
 
     def _unused_until(self, due: float, now: float) -> float:
-        if not self.is_needed or self.pace.stop(now):
+        if not self.is_needed or stop_of(self.pace, now):
             return now
         if self.is_extra and due > now + _BURST:
             return now

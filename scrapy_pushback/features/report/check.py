@@ -25,6 +25,7 @@ from scrapy_pushback.decisions import Decision
 from scrapy_pushback.exceptions import HostUnavailable
 from scrapy_pushback.features.report.hints import setting_behind
 from scrapy_pushback.features.report.words import joined, pace_words, rate_words
+from scrapy_pushback.pacing.stops import stop_of
 from scrapy_pushback.protocol.masking import mask_url
 from scrapy_pushback.protocol.robots_text import Delays, clean
 from scrapy_pushback.signals import decision_made
@@ -198,7 +199,7 @@ class Check(Spider):
             yield "Not binding", f"{other[0]:g} s, from {other[1]}"
         if not self.is_obeyed:
             yield "Note", "ROBOTSTXT_OBEY is off, so a crawl ignores robots.txt"
-        elif stop := pace.stop(clock.now()):
+        elif stop := stop_of(pace, clock.now()):
             yield "Note", f"a crawl would stop this host: {stop.reason}"
 
 

@@ -16,6 +16,7 @@ from scrapy_pushback.features.report.hints import setting_behind, settings_in_th
 from scrapy_pushback.features.report.sampler import SET_BY_THE_CRAWL, Sampler
 from scrapy_pushback.features.report.table import HostRow, closing_table
 from scrapy_pushback.features.report.words import bound_words, counted, duration, pace_words
+from scrapy_pushback.pacing.stops import would_give_up_at
 
 _SCOPES_NAMED = 3
 # In a broad crawl, only the longest queues are worth the time that it takes to look at a pace.
@@ -67,7 +68,7 @@ class Status:
     def _describe(self, name: str, bound: Bound) -> str:
         setting = setting_behind(bound.name, name, self._scopes[name].limits, self._core.config)
         detail = f"{duration(bound.left)} left" if bound.left else pace_words(bound.gap)
-        left = self._scopes[name].would_give_up_at - clock.now()
+        left = would_give_up_at(self._scopes[name]) - clock.now()
         end = f"given up in {duration(left)} unless it answers" if 0 < left < math.inf else None
         parts = (bound_words(bound.name), setting, detail, end)
         return f"{name} ({', '.join(part for part in parts if part and part != '-')})"
