@@ -12,8 +12,8 @@ rough, and the answers soon outweigh them.
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -59,6 +59,15 @@ class Sample(NamedTuple):
     since: float
     """The evidence begins here. Earlier requests only add to the loads."""
 
+    @property
+    def recent(self) -> list[float]:
+        """The accepted requests that are evidence."""
+        return self.accepted[bisect_left(self.accepted, self.since) :]
+
+
+Load = Callable[[float, float], float]
+"""Returns the load of the request sent at a moment, had it arrived so many seconds late."""
+
 
 class Candidate(NamedTuple):
     limiter: Limiter
@@ -86,6 +95,19 @@ def beta_binomial(a: float, b: float, failures: int, accepted: int) -> float:
     ln = math.lgamma
     after = ln(a + failures) + ln(b + accepted) - ln(a + b + failures + accepted)
     return math.exp(after - (ln(a) + ln(b) - ln(a + b)))
+
+
+def edge_likelihood(sample: Sample, explains: int, size: float, load: Load, doubt: float) -> float:
+    """Return how likely the answers are to the requests that came at a limiter's very edge.
+
+    A meter takes each to have arrived up to `doubt` seconds early or late, whichever suits its
+    answer. If that were free, a limiter at just our own steady pace would explain every stray
+    failure. So some unknown share of them is taken to get through.
+    """
+    explained = (at for index, at in enumerate(sample.failed) if explains >> index & 1)
+    unlucky = sum(load(at, doubt) <= size for at in explained)
+    lucky = unlucky and sum(load(at, -doubt) > size for at in sample.recent)
+    return beta_binomial(1, 1, unlucky, lucky) if lucky else 1.0
 
 
 def _at_least(loads: Sequence[float], threshold: float) -> int:

@@ -11,7 +11,7 @@ from scrapy_pushback.pacing.candidates import Sample
 from scrapy_pushback.pacing.episode import SEVERAL, Episode
 from scrapy_pushback.pacing.fit import Fit, Weighed
 from scrapy_pushback.pacing.guess import BRIEF, Guess, Rung
-from scrapy_pushback.pacing.limiters import Kind
+from scrapy_pushback.pacing.limiters import Kind, Limiter
 from scrapy_pushback.pacing.log import Log
 from scrapy_pushback.pacing.records import Attempt
 from scrapy_pushback.pacing.tuning import TUNING
@@ -210,9 +210,7 @@ def _gap_since_refused(sample: Sample, now: float) -> float:
 
 
 def _ladder(weighed: list[Weighed], risk: float) -> list[Rung]:
-    # Of those that are equally fast, the safest is the shortest, and then the sliding one, which
-    # is listed first.
-    weighed = sorted(weighed, key=lambda each: (-each.limiter.gap, each.limiter.seconds))
+    weighed = sorted(weighed, key=lambda each: _safest_first(each.limiter))
     slower = [0.0, *accumulate(each.weight for each in weighed)]
     ladder: list[Rung] = []
     for share in (risk, *_RUNGS):
@@ -223,3 +221,8 @@ def _ladder(weighed: list[Weighed], risk: float) -> list[Rung]:
                 index -= 1
             ladder.append(Rung(replace(weighed[index].limiter), 1 - slower[index] / slower[-1]))
     return ladder
+
+
+def _safest_first(limiter: Limiter) -> tuple[float, float, bool]:
+    """Of windows that are equally fast, a short and sliding one keeps within the others too."""
+    return -limiter.gap, limiter.seconds, limiter.kind is not Kind.SLIDING_WINDOW

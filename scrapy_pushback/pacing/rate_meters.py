@@ -172,7 +172,8 @@ def even_rates(sample: Sample) -> Iterator[Candidate]:
     for low, high, explains in exact_sizes(highest, refused):
         # Of the requests at the limiter's very edge, the jitter lets some unknown share through.
         lucky = sum(gap <= 1 / high + jitter / 2 for gap in gaps)
-        unlucky = sum(load >= high and 1 / load > 1 / high - jitter / 2 for load in refused)
+        edge = min([1 / high - jitter / 2, *gaps])
+        unlucky = sum(load >= high and 1 / load > edge for load in refused)
         doubt = beta_binomial(1, 1, unlucky, lucky) if lucky else 1.0
         edges = [low * (high / low) ** (part / 4) for part in range(5)]
         for rate, above in pairwise(edges if low * jitter < 0.1 else ()):

@@ -15,6 +15,7 @@ from scrapy_pushback.pacing.candidates import (
     LENGTHS,
     Candidate,
     Sample,
+    edge_likelihood,
     exact_sizes,
     share_of_rates,
 )
@@ -79,4 +80,5 @@ def _candidates(sample: Sample, meter: _Meter, share: float) -> Iterator[Candida
         gap = seconds / max(size - 1, 0.8 * size)
         limiter = even_rate(gap, max(meter.due(size) - gap, meter.counted[-1]))
         sizes = share_of_rates(size / seconds, min(above, size + 1) / seconds)
-        yield Candidate(limiter, share * sizes, explains)
+        edge = edge_likelihood(sample, explains, size, meter.load, _PHASE_DOUBT)
+        yield Candidate(limiter, share * sizes * edge, explains)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from operator import sub
+from typing import NamedTuple
 
 from scrapy_pushback.pacing.candidates import (
     INEXACT_SIZES,
@@ -13,7 +15,9 @@ from scrapy_pushback.pacing.candidates import (
     LENGTHS,
     STEEPNESSES,
     Candidate,
+    Load,
     Sample,
+    edge_likelihood,
     exact_sizes,
     inexact_sizes,
     share_of_rates,
@@ -30,55 +34,50 @@ _SHORT_WINDOW = 5.0
 _MISCOUNT = 0.05
 
 
+class _Reading(NamedTuple):
+    """What a meter of one kind and length has found in the log."""
+
+    kind: Kind
+    seconds: float
+    load: Load
+    highest: int
+    """The highest load that was accepted."""
+    refused: list[int]
+    """The load of each failure."""
+    opened: float = 0.0
+    """When the last window opened."""
+
+
 def windows(sample: Sample, named_wait: float) -> Iterator[Candidate]:
     accepted, failed, arrivals = sample.accepted, sample.failed, sample.arrivals
-    recent = accepted[bisect_left(accepted, sample.since) :]
+    recent = sample.recent
     for seconds, share in LENGTHS.items():
         # Jitter gets the benefit of the doubt, here and in the other meters.
         short, long = seconds - TUNING.window_jitter, seconds + TUNING.window_jitter
         refused = _counts(accepted, failed, long)
         highest = _highest_count(accepted, len(accepted) - len(recent), short, max(refused))
-        meters = [
-            (Kind.SLIDING_WINDOW, 1.0, [highest], refused, 0.0),
-            (Kind.FIXED_WINDOW, 1.0, *_count_windows(sample, seconds)),
-        ]
         # A window on the clock holds at least half of what some sliding one does.
-        is_likely = 2 * max(refused) > highest and (share >= _COMMON or named_wait)
-        if is_likely:
+        if 2 * max(refused) > highest and (share >= _COMMON or named_wait):
             yield from _clock_windows(sample, seconds, named_wait)
-        if seconds <= _SHORT_WINDOW:
-            meters += _out_of_step(sample, *meters[1])
+        load = partial(_sliding_load, accepted, seconds)
+        sliding = _Reading(Kind.SLIDING_WINDOW, seconds, load, highest, refused)
+        yield from _candidates(sample, sliding)
+        yield from _fixed_windows(sample, seconds)
         if share > _COMMON or seconds == 2:
             served, refused = _counts(arrivals, recent, short), _counts(arrivals, failed, long)
-            meters.append((Kind.STRICT_WINDOW, 1.0, served, refused, 0.0))
+            load = partial(_sliding_load, arrivals, seconds)
+            strict = _Reading(Kind.STRICT_WINDOW, seconds, load, max(served, default=1), refused)
+            yield from _candidates(sample, strict)
             if seconds in _SHARED_LENGTHS and max(refused) > INEXACT_SIZES:
                 yield from _shared_windows(seconds, served, refused)
-        for meter in meters:
-            yield from _candidates(seconds, *meter)
 
 
-def _candidates(
-    seconds: float, kind: Kind, part: float, served: list[int], refused: list[int], mark: float
-) -> Iterator[Candidate]:
-    for size, above, explains in exact_sizes(max(served, default=1), refused):
-        sizes = share_of_rates(size / seconds, above / seconds)
-        prior = KINDS[kind] * LENGTHS[seconds] * part * sizes
-        yield Candidate(Limiter(kind, size, seconds, mark), prior, explains)
-
-
-def _out_of_step(
-    sample: Sample, kind: Kind, part: float, counts: list[int], loads: list[int], opened: float
-) -> Iterator[tuple[Kind, float, list[int], list[int], float]]:
-    """Yield a fixed window's meter without its few highest counts, if many windows were full.
-
-    A request that was delayed across a window's edge puts the meter out of step for a while.
-    """
-    # Failures with nothing accepted in between show one full window, however many they are.
-    runs = {bisect_left(sample.accepted, at): n for at, n in zip(sample.failed, loads, strict=True)}
-    size, full = Counter(load - 1 for load in runs.values()).most_common(1)[0]
-    miscounts = sum(count > size for count in counts)
-    if miscounts and full > miscounts + 1 and size > 1 and max(counts) <= 2 * size:
-        yield kind, part * _MISCOUNT**miscounts, [size], loads, opened
+def _candidates(sample: Sample, reading: _Reading, part: float = 1.0) -> Iterator[Candidate]:
+    kind, seconds, load, highest, refused, opened = reading
+    for size, above, explains in exact_sizes(highest, refused):
+        prior = KINDS[kind] * LENGTHS[seconds] * share_of_rates(size / seconds, above / seconds)
+        prior *= part * edge_likelihood(sample, explains, size, load, TUNING.window_jitter)
+        yield Candidate(Limiter(kind, size, seconds, opened), prior, explains)
 
 
 def _shared_windows(seconds: float, served: list[int], refused: list[int]) -> Iterator[Candidate]:
@@ -91,8 +90,12 @@ def _shared_windows(seconds: float, served: list[int], refused: list[int]) -> It
         yield Candidate(limiter, prior * likelihood, explains, overloads)
 
 
+def _sliding_load(counted: list[float], seconds: float, at: float, lateness: float) -> int:
+    return bisect_left(counted, at) - bisect_left(counted, at + lateness - seconds) + 1
+
+
 def _counts(counted: list[float], moments: list[float], seconds: float) -> list[int]:
-    """Return the load on a sliding window of a request at each of the moments."""
+    """Return the same for a request at each of the moments, without the cost of a call for each."""
     return [bisect_left(counted, at) - bisect_left(counted, at - seconds) + 1 for at in moments]
 
 
@@ -110,8 +113,7 @@ def _highest_count(times: list[float], first: int, seconds: float, most: int) ->
     return low + bisect_left(range(low + 1, most + 1), True, key=is_unreached)
 
 
-def _count_windows(sample: Sample, seconds: float) -> tuple[list[int], list[int], float]:
-    """Return each window's count, each failure's load, and when the last window opened."""
+def _fixed_windows(sample: Sample, seconds: float) -> Iterator[Candidate]:
     accepted, counts, opened = sample.accepted, [], []
     first = 0
     while first < len(accepted):
@@ -121,32 +123,51 @@ def _count_windows(sample: Sample, seconds: float) -> tuple[list[int], list[int]
         if accepted[end - 1] >= sample.since:
             counts.append(end - first)
         first = end
-    loads = []
-    for at in sample.failed:
+
+    def load(at: float, lateness: float) -> int:
         start = opened[max(0, bisect_left(opened, at) - 1)]
-        is_inside = at < start + seconds + TUNING.window_jitter
-        loads.append(1 + is_inside * (bisect_left(accepted, at) - bisect_left(accepted, start)))
-    return counts, loads, opened[-1]
+        is_inside = at + lateness < start + seconds
+        return 1 + is_inside * (bisect_left(accepted, at) - bisect_left(accepted, start))
+
+    refused = [load(at, -TUNING.window_jitter) for at in sample.failed]
+    highest = max(counts, default=1)
+    reading = _Reading(Kind.FIXED_WINDOW, seconds, load, highest, refused, opened[-1])
+    yield from _candidates(sample, reading)
+    if seconds <= _SHORT_WINDOW:
+        yield from _out_of_step(sample, reading, counts)
 
 
-def _count_clock_windows(
-    sample: Sample, seconds: float, phase: float
-) -> tuple[list[int], list[int], float]:
-    """Return the same for windows on the clock. It stops once the counts rule the phase out."""
+def _out_of_step(sample: Sample, reading: _Reading, counts: list[int]) -> Iterator[Candidate]:
+    """Yield a fixed window without its few highest counts, if many windows were full.
+
+    A request that was delayed across a window's edge puts the meter out of step for a while.
+    """
+    # Failures with nothing accepted in between show one full window, however many they are.
+    befores = (bisect_left(sample.accepted, at) for at in sample.failed)
+    runs = dict(zip(befores, reading.refused, strict=True))
+    size, full = Counter(load - 1 for load in runs.values()).most_common(1)[0]
+    miscounts = sum(count > size for count in counts)
+    if miscounts and full > miscounts + 1 and size > 1 and reading.highest <= 2 * size:
+        yield from _candidates(sample, reading._replace(highest=size), _MISCOUNT**miscounts)
+
+
+def _read_clock_windows(sample: Sample, seconds: float, phase: float) -> _Reading:
+    """The count of accepted requests stops once it rules the phase out."""
     accepted, jitter = sample.accepted, TUNING.window_jitter
-    loads = [
-        bisect_left(accepted, at)
-        - bisect_left(accepted, at - jitter - (at - jitter - phase) % seconds)
-        + 1
-        for at in sample.failed
-    ]
-    end, highest, most = len(accepted), 0, max(loads)
+
+    def load(at: float, lateness: float) -> int:
+        opened = at + lateness - (at + lateness - phase) % seconds
+        return bisect_left(accepted, at) - bisect_left(accepted, opened) + 1
+
+    refused = [load(at, -jitter) for at in sample.failed]
+    end, highest, most = len(accepted), 0, max(refused)
     while end and highest < most and accepted[end - 1] >= sample.since:
         start = accepted[end - 1] - (accepted[end - 1] - phase) % seconds
         first = min(end - 1, bisect_left(accepted, start, 0, end))
         highest = max(highest, bisect_left(accepted, start + seconds - jitter, first, end) - first)
         end = first
-    return [max(1, highest)], loads, accepted[-1] - (accepted[-1] - phase) % seconds
+    opened = accepted[-1] - (accepted[-1] - phase) % seconds
+    return _Reading(Kind.CLOCK_WINDOW, seconds, load, max(1, highest), refused, opened)
 
 
 def _clock_windows(sample: Sample, seconds: float, named_wait: float) -> Iterator[Candidate]:
@@ -160,8 +181,7 @@ def _clock_windows(sample: Sample, seconds: float, named_wait: float) -> Iterato
     if not spans or (is_hidden and seconds > _SHORT_WINDOW):
         return
     for phase, part in _phases([(0.0, seconds)] if is_hidden else spans, seconds):
-        counts = _count_clock_windows(sample, seconds, phase)
-        for candidate in _candidates(seconds, Kind.CLOCK_WINDOW, part, *counts):
+        for candidate in _candidates(sample, _read_clock_windows(sample, seconds, phase), part):
             if is_hidden:
                 # A ban hides when a window opens. A sliding one of its size is safe at any phase.
                 sliding = Limiter(Kind.SLIDING_WINDOW, candidate.limiter.size, seconds)

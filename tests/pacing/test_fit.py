@@ -58,3 +58,13 @@ def test_a_count_is_only_overruled_by_several_full_windows(refused_in, is_found)
     found = windows(Fit(log, SLOW_DOWN, now, latency=0.05).sample, named_wait=0)
     shapes = {(each.limiter.kind, each.limiter.size, each.limiter.seconds) for each in found}
     assert ((Kind.FIXED_WINDOW, 4, 1) in shapes) == is_found
+
+
+@pytest.mark.parametrize("rate", [1, 2.5, 10, 13.3, 37, 78])
+@pytest.mark.parametrize("seed", range(3))
+def test_no_limiter_at_our_own_steady_pace_explains_stray_failures(rate, seed):
+    chance, log = random.Random(seed), Log()
+    for number in range(900):
+        log.add(now := 1000 + number / rate + chance.uniform(0, 0.002))
+        log.settle(now, 1, SLOW_DOWN.cause if chance.random() < 0.04 or number == 899 else None)
+    assert Fit(log, SLOW_DOWN, now, latency=0.05).refusal < 0.5
