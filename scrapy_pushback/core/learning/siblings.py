@@ -17,10 +17,12 @@ from dataclasses import dataclass, field
 LEAST_REFUSALS = 3
 # All of these are in seconds. Hosts have this long to slow down before their refusals count.
 _SETTLING = 3.0
-_SHORTEST_MEASUREMENT = 8.0
+_FULL_MEASUREMENT = 8.0
 LONGEST_MEASUREMENT = 60.0
 # A host that is finding a limit of its own is refused less often than this.
 _USUAL_SHARE = 0.1
+# Before a full measurement, the evidence has to be this many times as strong.
+_HASTE = 3
 # A host that is served this often while its siblings are refused is outside their limit.
 _PAGES_OF_AN_OUTSIDER = 20
 
@@ -54,11 +56,11 @@ class Siblings:
         if sum(self.latest) >= LEAST_REFUSALS + mistakes:
             return True
         refusals = self.late_refusals.total()
+        haste = _HASTE if now < self.since + _FULL_MEASUREMENT else 1
         return (
-            now >= self.since + _SHORTEST_MEASUREMENT
-            and len(self.late_refusals) > 1
-            and refusals > LEAST_REFUSALS * 2**mistakes
-            and refusals >= _USUAL_SHARE * (refusals + self.late_pages)
+            len(self.late_refusals) > haste
+            and refusals > haste * LEAST_REFUSALS * 2**mistakes
+            and refusals >= haste * _USUAL_SHARE * (refusals + self.late_pages)
         )
 
     def outsiders(self) -> set[str]:
