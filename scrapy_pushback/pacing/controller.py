@@ -114,16 +114,18 @@ class Controller:
         reaction, self.outer_gap = Reaction(), attempt.outer_gap
         if answer.verdict is Verdict.HEALTHY:
             self._served(attempt, now, reaction)
-        elif answer.verdict is Verdict.HOP:
+            return reaction
+        gap = self.gap
+        if answer.verdict is Verdict.HOP:
             self._log(attempt, None, now)  # It may yet end on a block page, so nothing more.
         elif answer.verdict in FAILURES or answer.verdict is Verdict.ERROR:
-            gap, reaction.failed_with = self.gap, answer.cause
+            reaction.failed_with = answer.cause
             reaction.fault = self._failed(attempt, answer, now, reaction)
             self._advise_retry(attempt, answer, reaction)
-            if self.gap < gap:  # Only a healthy answer speeds a host up.
-                self.backoff_gap = gap
         else:
             self.learned.discard(attempt)
+        if self.gap < gap:  # Only a healthy answer speeds a host up.
+            self.backoff_gap = gap
         return reaction
 
     def passed_over(self, attempt: Attempt, answer: Answer) -> None:

@@ -34,7 +34,7 @@ _SHORT_WINDOW = 5.0
 _MISCOUNT = 0.05
 
 
-class _Reading(NamedTuple):
+class _WindowCounts(NamedTuple):
     """What a meter of one kind and length has found in the log."""
 
     kind: Kind
@@ -60,20 +60,22 @@ def windows(sample: Sample, named_wait: float) -> Iterator[Candidate]:
         if 2 * max(refused) > highest and (share >= _COMMON or named_wait):
             yield from _clock_windows(sample, seconds, named_wait)
         load = partial(_sliding_load, accepted, seconds)
-        sliding = _Reading(Kind.SLIDING_WINDOW, seconds, load, highest, refused)
+        sliding = _WindowCounts(Kind.SLIDING_WINDOW, seconds, load, highest, refused)
         yield from _candidates(sample, sliding)
         yield from _fixed_windows(sample, seconds)
         if share > _COMMON or seconds == 2:
             served, refused = _counts(arrivals, recent, short), _counts(arrivals, failed, long)
             load = partial(_sliding_load, arrivals, seconds)
-            strict = _Reading(Kind.STRICT_WINDOW, seconds, load, max(served, default=1), refused)
+            strict = _WindowCounts(
+                Kind.STRICT_WINDOW, seconds, load, max(served, default=1), refused
+            )
             yield from _candidates(sample, strict)
             if seconds in _SHARED_LENGTHS and max(refused) > INEXACT_SIZES:
                 yield from _shared_windows(seconds, served, refused)
 
 
-def _candidates(sample: Sample, reading: _Reading, part: float = 1.0) -> Iterator[Candidate]:
-    kind, seconds, load, highest, refused, opened = reading
+def _candidates(sample: Sample, meter: _WindowCounts, part: float = 1.0) -> Iterator[Candidate]:
+    kind, seconds, load, highest, refused, opened = meter
     for size, above, explains in exact_sizes(highest, refused):
         prior = KINDS[kind] * LENGTHS[seconds] * share_of_rates(size / seconds, above / seconds)
         prior *= part * edge_likelihood(sample, explains, size, load, TUNING.window_jitter)
@@ -95,7 +97,7 @@ def _sliding_load(counted: list[float], seconds: float, at: float, lateness: flo
 
 
 def _counts(counted: list[float], moments: list[float], seconds: float) -> list[int]:
-    """Return the same for a request at each of the moments, without the cost of a call for each."""
+    """Return the load on a sliding window of a request at each of the moments."""
     return [bisect_left(counted, at) - bisect_left(counted, at - seconds) + 1 for at in moments]
 
 
@@ -131,27 +133,27 @@ def _fixed_windows(sample: Sample, seconds: float) -> Iterator[Candidate]:
 
     refused = [load(at, -TUNING.window_jitter) for at in sample.failed]
     highest = max(counts, default=1)
-    reading = _Reading(Kind.FIXED_WINDOW, seconds, load, highest, refused, opened[-1])
-    yield from _candidates(sample, reading)
+    meter = _WindowCounts(Kind.FIXED_WINDOW, seconds, load, highest, refused, opened[-1])
+    yield from _candidates(sample, meter)
     if seconds <= _SHORT_WINDOW:
-        yield from _out_of_step(sample, reading, counts)
+        yield from _out_of_step(sample, meter, counts)
 
 
-def _out_of_step(sample: Sample, reading: _Reading, counts: list[int]) -> Iterator[Candidate]:
+def _out_of_step(sample: Sample, meter: _WindowCounts, counts: list[int]) -> Iterator[Candidate]:
     """Yield a fixed window without its few highest counts, if many windows were full.
 
     A request that was delayed across a window's edge puts the meter out of step for a while.
     """
     # Failures with nothing accepted in between show one full window, however many they are.
     befores = (bisect_left(sample.accepted, at) for at in sample.failed)
-    runs = dict(zip(befores, reading.refused, strict=True))
+    runs = dict(zip(befores, meter.refused, strict=True))
     size, full = Counter(load - 1 for load in runs.values()).most_common(1)[0]
     miscounts = sum(count > size for count in counts)
-    if miscounts and full > miscounts + 1 and size > 1 and reading.highest <= 2 * size:
-        yield from _candidates(sample, reading._replace(highest=size), _MISCOUNT**miscounts)
+    if miscounts and full > miscounts + 1 and size > 1 and meter.highest <= 2 * size:
+        yield from _candidates(sample, meter._replace(highest=size), _MISCOUNT**miscounts)
 
 
-def _read_clock_windows(sample: Sample, seconds: float, phase: float) -> _Reading:
+def _count_clock_windows(sample: Sample, seconds: float, phase: float) -> _WindowCounts:
     """The count of accepted requests stops once it rules the phase out."""
     accepted, jitter = sample.accepted, TUNING.window_jitter
 
@@ -167,7 +169,7 @@ def _read_clock_windows(sample: Sample, seconds: float, phase: float) -> _Readin
         highest = max(highest, bisect_left(accepted, start + seconds - jitter, first, end) - first)
         end = first
     opened = accepted[-1] - (accepted[-1] - phase) % seconds
-    return _Reading(Kind.CLOCK_WINDOW, seconds, load, max(1, highest), refused, opened)
+    return _WindowCounts(Kind.CLOCK_WINDOW, seconds, load, max(1, highest), refused, opened)
 
 
 def _clock_windows(sample: Sample, seconds: float, named_wait: float) -> Iterator[Candidate]:
@@ -181,7 +183,7 @@ def _clock_windows(sample: Sample, seconds: float, named_wait: float) -> Iterato
     if not spans or (is_hidden and seconds > _SHORT_WINDOW):
         return
     for phase, part in _phases([(0.0, seconds)] if is_hidden else spans, seconds):
-        for candidate in _candidates(sample, _read_clock_windows(sample, seconds, phase), part):
+        for candidate in _candidates(sample, _count_clock_windows(sample, seconds, phase), part):
             if is_hidden:
                 # A ban hides when a window opens. A sliding one of its size is safe at any phase.
                 sliding = Limiter(Kind.SLIDING_WINDOW, candidate.limiter.size, seconds)

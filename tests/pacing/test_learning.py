@@ -248,7 +248,7 @@ async def test_uneven_latency_costs_little_speed(web, settings):
 async def test_two_limits_at_once(web):
     """A window of an unusual length passes for a minute until a test shows that it is shorter."""
     site = world(1000, 90 / 40, FixedWindow(7, 1), FixedWindow(90, 40))
-    check(await score(web, site), reached=0.75, refused=0.03)
+    check(await score(web, site), reached=0.8, refused=0.03)
 
 
 @pytest.mark.slow

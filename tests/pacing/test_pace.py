@@ -167,6 +167,13 @@ def test_a_group_whose_limit_is_gone_does_not_send_all_that_waits_at_once():
     assert host.fetch(*[OK] * 30, latency=0.001) < gap / 1000
 
 
+def test_a_redirect_that_passes_a_test_speeds_nothing_up_until_its_page_is_served():
+    host = Host(start_delay=0)
+    host.pace.seed(0.5, "http_429", host.now)
+    assert host.fetch(*[HOP] * 200) == 2
+    assert host.fetch(*[OK] * 5) < 2
+
+
 def test_another_scopes_failure_changes_nothing():
     host = Host()
     gap = host.fetch(OK)
