@@ -99,7 +99,7 @@ class Dispatch:
             await self._parking.wait(request, turn)
 
     def _has_queued(self, route: Route) -> bool:
-        is_queued = any(route in queue.counts for queue in self.queues)
+        is_queued = any(route in queue.counts for queue in self.queues if not queue.is_withheld)
         return is_queued and engine.would_take_requests(self._crawler)
 
     def _end_vain_waits(self) -> None:

@@ -36,6 +36,10 @@ class DueQueue(ABC, Generic[Key]):
     def __len__(self) -> int:
         return self._ready.requests
 
+    def set_withheld(self, is_withheld: bool) -> None:
+        """Say whether the scheduler is holding all of these requests back."""
+        self._ready.is_withheld = is_withheld
+
     @abstractmethod
     def _take(self, route: Route, *, is_last: bool) -> tuple[Key, Request | None]:
         """Remove the first request of a line."""

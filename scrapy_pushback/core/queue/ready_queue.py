@@ -74,6 +74,8 @@ class ReadyQueue:
         self.requests = 0
         self.held_back = 0
         """How many of the requests wait for a time of their own."""
+        self.is_withheld = False
+        """Its scheduler takes nothing from it for now, so nobody may wait for that."""
 
     @property
     def has_alarm(self) -> bool:

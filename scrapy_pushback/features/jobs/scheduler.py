@@ -52,6 +52,7 @@ class JobScheduler(BaseScheduler):
         if job.is_resumed:
             self._opening = Opening(crawler, job.ledger.entries, self._take_suspects())
         self.dqs = StoredQueue(core, job.store, job.lost, job.plan.order)
+        self.dqs.set_withheld(self._opening is not None)
         start_queue = settings["SCHEDULER_START_MEMORY_QUEUE"]
         self.mqs = DueHostQueue(
             crawler,
@@ -206,6 +207,7 @@ class JobScheduler(BaseScheduler):
         popped = self._opening.pop()
         if self._opening.is_over:
             self._opening = None
+            self.dqs.set_withheld(False)
         return self._lease(*popped) if popped else None
 
     def _pop_stored(self) -> Request | None:

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 from scrapy import Request
+from scrapy.pipelines.files import FilesPipeline
 
 from scrapy_pushback import is_resuming
 from tests.support.crawling import Crawl, Recorder, crawl
@@ -55,6 +56,25 @@ async def test_the_stored_queue_waits_for_the_login(serve, tmp_path):
     second = await crawl(site.urls(100), Member, JOBDIR=tmp_path)
     assert first.urls
     assert sorted(first.urls + second.urls) == sorted(site.urls(100))
+
+
+async def test_a_files_retry_does_not_wait_for_the_queue_that_waits_for_its_page(serve, tmp_path):
+    site = serve(lambda hit: 500 if hit.path == "/logo" and hit.attempt == 1 else None)
+
+    class Member(Recorder):
+        async def start(self):
+            meta = {"is_start_request": False}
+            yield Request(site.url("/login"), self.logged_in, dont_filter=True, meta=meta)
+
+        def logged_in(self, response):
+            yield {"file_urls": [site.url("/logo")]}
+
+    job = tmp_path / "job"
+    first = await crawl(site.urls(10), JOBDIR=job, DOWNLOAD_DELAY=1, stop_after=3)
+    files = {"ITEM_PIPELINES": {FilesPipeline: 1}, "FILES_STORE": tmp_path / "files"}
+    second = await crawl([], Member, JOBDIR=job, stop_after=20, **files)
+    assert sorted(first.urls + second.urls) == site.urls(10)
+    assert site.paths.count("/logo") == 2
 
 
 async def test_a_start_that_never_yields_holds_the_queue_only_for_a_time(serve, tmp_path):
