@@ -1,4 +1,4 @@
-"""The adaptive part of a pace.
+"""Decide what each answer means for the adaptive part of a pace.
 
 Theory of operation
 -------------------
@@ -16,7 +16,7 @@ these answers (fit.py), and act on the reply:
 4. The limiter is a guess, so it is tested again before it has cost much (guess.py).
 
 Apart from all this, latency sets a delay (latency.py) and a cap on open requests
-(server_queue.py). The parameters are in tuning.py.
+(server_queue.py). delays.py puts them together, and the parameters are in tuning.py.
 
 A request is *fresh* if it was sent after the latest pause began. Others say nothing about the
 pace since then, so eight requests that fail together are one step.
@@ -28,18 +28,15 @@ import math
 from dataclasses import dataclass, field
 
 from scrapy_pushback.pacing.attribution import Attribution
+from scrapy_pushback.pacing.delays import AdaptiveDelays
 from scrapy_pushback.pacing.episode import CONTROLS_THAT_CLEAR_THE_HOST, SEVERAL, Episode
 from scrapy_pushback.pacing.failure_budget import PATIENCE_WITH_STRANGERS
 from scrapy_pushback.pacing.fit import Fit
-from scrapy_pushback.pacing.latency import LatencyDelay
 from scrapy_pushback.pacing.learned import LearnedLimits
-from scrapy_pushback.pacing.records import Action, AtFault, Attempt, Limits, Reaction, Step
-from scrapy_pushback.pacing.server_queue import ServerQueue
+from scrapy_pushback.pacing.records import Action, AtFault, Attempt, Reaction, Step
 from scrapy_pushback.pacing.tuning import TUNING
 from scrapy_pushback.protocol.verdict import FAILURES, Answer, Verdict
 
-# Seconds. Even a burst is spaced a little, so that a refusal is known before many more have gone.
-_BURST_GAP = 0.02
 _PAUSE_IN_DOUBT = 0.5
 _DEEP_FALL = 4  # Few limits fall by a larger factor at once.
 # A page that is refused this often while others are served is at fault, whatever the fit says.
@@ -47,68 +44,12 @@ _MOST_REPEATS = 5
 
 
 @dataclass(slots=True)
-class Controller:
-    limits: Limits
-    least_gap: float = 0.0
-    """The floor. Backoff multiplies the whole gap, so it must know of it."""
-    outer_gap: float = 0.0
-    """What other scopes asked of the latest request. Backoff multiplies that too."""
-    episode: Episode | None = None
-    backoff_gap: float = 0.0
-    paused_at: float = -math.inf
-    paused_until: float = 0.0
+class Controller(AdaptiveDelays):
     answered_at: float = -math.inf
     """When the latest healthy answer came."""
     wants_control: bool = False
     """The next request should be a control request."""
     attribution: Attribution = field(default_factory=Attribution)
-    learned: LearnedLimits = field(default_factory=LearnedLimits)
-    latency: LatencyDelay = field(default_factory=LatencyDelay)
-    queue: ServerQueue = field(default_factory=ServerQueue)
-
-    @property
-    def learned_gap(self) -> float:
-        return min(self.learned.gap, self.limits.max_delay) if self.learned.guesses else 0.0
-
-    @property
-    def latency_gap(self) -> float:
-        return 0.0 if self.limits.rate_only else self.latency.gap
-
-    @property
-    def gap(self) -> float:
-        return max(self.latency_gap, self.backoff_gap, self.learned_gap)
-
-    @property
-    def concurrency(self) -> int:
-        cap, most = self.queue.cap, self.limits.concurrency
-        allowed = cap if 0 < cap < most else most
-        if not self.learned.guesses:
-            return allowed
-        return int(min(allowed, self.learned.cap(may_test=self.episode is None)))
-
-    def spacing(self, in_flight: int) -> float:
-        """Return the least seconds since the last request. A learned limit may allow a burst."""
-        if self.limits.rate_only:
-            return self.backoff_gap
-        return max(self.latency.spacing(in_flight, self.limits), self.backoff_gap)
-
-    def due(self, last_send: float, in_flight: int) -> float:
-        due = max(last_send + self.spacing(in_flight), self.paused_until)
-        if self.episode or not self.learned.guesses:  # An episode's pause rests on a newer fit.
-            return due
-        spacing = min(self.learned.guesses[0].limiter.gap / 4, _BURST_GAP)
-        allowed = max(self.learned.due(), last_send + spacing)
-        return max(due, min(allowed, last_send + self.limits.longest_pause))
-
-    @property
-    def _healthy_gap(self) -> float:
-        """What backoff multiplies. Under a limit with a burst, a failure costs a token too."""
-        learned = min(self.learned.even_gap, self.limits.max_delay) if self.learned.guesses else 0.0
-        return max(self.least_gap, self.outer_gap, self.latency_gap, learned)
-
-    @property
-    def _whole_gap(self) -> float:
-        return max(self._healthy_gap, self.backoff_gap)
 
     def answered(self, attempt: Attempt, answer: Answer, now: float) -> Reaction:
         reaction, self.outer_gap = Reaction(), attempt.outer_gap
@@ -207,9 +148,7 @@ class Controller:
             elif episode:
                 self._recovered(episode, attempt, now)
         if self.backoff_gap and is_fresh and (attempt.is_cached or not self.episode):
-            healthy = self._healthy_gap
-            excess = (self.backoff_gap - healthy) / 2
-            self.backoff_gap = healthy + excess if excess > healthy / 8 else 0.0
+            self._ease_backoff()
         if not attempt.is_timed:
             return
         self.latency.follow(attempt, self.limits, self.concurrency)
@@ -294,14 +233,6 @@ class Controller:
         if self.episode and attribution.pages and attribution.is_new(answer):
             reaction.retry_early = self.episode.is_tested_by(answer)
 
-    def _back_off_mildly(self, attempt: Attempt, answer: Answer, reaction: Reaction) -> None:
-        healthy, gap = self._healthy_gap, self._whole_gap
-        raised = min(gap * TUNING.mild_backoff, 2 * healthy, self.limits.max_delay)
-        if self.limits.backoff and raised > gap and attempt.failed_at is None:
-            self.backoff_gap = raised
-            reason = f"{answer.words} raises the delay a little, to {raised:.2f} s"
-            reaction.steps.append(Step(Action.BACKOFF, "page_error", reason, raised))
-
     # Episodes
 
     def _back_off(self, attempt: Attempt, fit: Fit, now: float, reaction: Reaction) -> AtFault:
@@ -312,14 +243,12 @@ class Controller:
         if episode.page_was_healthy:
             self.attribution.found_healthy_page_failing(fit.answer)
         if self.limits.backoff:
-            # The fit knows better how long a learned limit needs, so that part is not doubled.
-            doubled = 2 * max(self.least_gap, self.outer_gap, self.latency_gap, self.backoff_gap)
-            raised = max(doubled, TUNING.mild_backoff * self.learned_gap)
-            self.backoff_gap = min(raised, self.limits.max_delay)
+            self._double_backoff()
             is_retry = attempt.failed_at is not None
             self.wants_control = is_retry and not self.attribution.is_believed(attempt, fit.answer)
         self._plan_pause(episode, fit, now)
-        return self._pause(episode, fit.answer, now, reaction)
+        self._pause(episode, fit.answer, now, reaction)
+        return self._fault_in(episode)
 
     def _failed_in_episode(
         self, episode: Episode, attempt: Attempt, answer: Answer, now: float, reaction: Reaction
@@ -363,7 +292,8 @@ class Controller:
             if is_other:
                 self.learned.log.merge_failures(episode.began, episode.signature)
             self._plan_pause(episode, self._fit(episode.answer, now), now)
-        return self._pause(episode, answer, now, reaction)
+        self._pause(episode, answer, now, reaction)
+        return self._fault_in(episode)
 
     def _says_nothing_of_the_host(self, episode: Episode, attempt: Attempt, answer: Answer) -> bool:
         """Whether a page would have failed like this anyway."""
@@ -390,18 +320,6 @@ class Controller:
         is_sure = episode.is_widespread or self.attribution.is_limiters(episode.answer)
         is_hosts = is_sure and self.attribution.pages and self.limits.backoff
         return AtFault.HOST if is_hosts else AtFault.UNCLEAR
-
-    def _pause(self, episode: Episode, answer: Answer, now: float, reaction: Reaction) -> AtFault:
-        self.paused_at = now
-        episode.pause = min(episode.pause, self.limits.longest_pause)
-        if self.limits.backoff:
-            self.paused_until = max(self.paused_until, now + episode.pause)
-            reason = (
-                f"{answer.words} pauses the host for {episode.pause:.2f} s; "
-                f"the delay is now {self._whole_gap:.2f} s"
-            )
-            reaction.steps.append(Step(Action.BACKOFF, answer.cause, reason, self._whole_gap))
-        return self._fault_in(episode)
 
     def _control_passed(self, episode: Episode, reaction: Reaction) -> None:
         episode.controls_passed += 1

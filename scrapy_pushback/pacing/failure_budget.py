@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from scrapy_pushback.pacing.records import Limits
+from scrapy_pushback.protocol.verdict import Answer, Verdict
 
 # Seconds after which a host that has never served a page is given up. A minute's window is over.
 PATIENCE_WITH_STRANGERS = 61.0
@@ -27,15 +28,25 @@ class FailureBudget:
     only_slow_downs: bool = True
     gives_up_at: float = math.inf
 
-    def fail(self, now: float, *, idle: float, named_wait: float, limit: float) -> None:
+    def count(self, failure: Answer, now: float, *, idle: float, named_wait: float) -> None:
         elapsed = max(0.0, now - self.last_failure - idle)
         self.failing += elapsed
         self.excused += min(self.named_wait, elapsed)
         self.last_failure, self.named_wait = now, named_wait
-        if self.named_waits >= _NAMED_WAITS and self.failing + named_wait >= limit:
+        self.named_waits += named_wait > 0
+        self.only_slow_downs &= failure.verdict in {Verdict.SLOW_DOWN, Verdict.ERROR}
+
+    def plan_the_end(self, limits: Limits, pages: int) -> float:
+        """Give the host up if the budget is spent, and return the latest time for the next try.
+
+        A long pause must not put off the last try, after which the host is given up.
+        """
+        now, (limit, _) = self.last_failure, self.patience(limits, pages)
+        if self.named_waits >= _NAMED_WAITS and self.failing + self.named_wait >= limit:
             self.gives_up_at = min(self.gives_up_at, now + max(0.0, limit - self.failing))
         elif self.failing - self.excused >= limit:
             self.gives_up_at = min(self.gives_up_at, now)
+        return now + max(self.seconds_left(limit), min(limits.max_delay, limit / 15))
 
     def patience(self, limits: Limits, pages: int) -> tuple[float, str]:
         """Return the seconds after which the host is given up, and the setting behind them.

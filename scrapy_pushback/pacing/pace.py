@@ -375,13 +375,9 @@ class HostPace:
         if budget and attempt.sent < budget.last_failure:
             return
         budget = self.failure_budget = budget or FailureBudget(now)
-        budget.only_slow_downs &= answer.verdict in {Verdict.SLOW_DOWN, Verdict.ERROR}
         named_wait = max(0.0, self.held_until - now)
-        budget.named_waits += named_wait > 0
-        limit, _ = budget.patience(self.limits, self.pages)
-        budget.fail(now, idle=self.idle_before_send, named_wait=named_wait, limit=limit)
-        # A long pause must not put off the last try, after which the host is given up.
-        last_try = now + max(budget.seconds_left(limit), min(self.limits.max_delay, limit / 15))
+        budget.count(answer, now, idle=self.idle_before_send, named_wait=named_wait)
+        last_try = budget.plan_the_end(self.limits, self.pages)
         self.controller.paused_until = min(self.controller.paused_until, last_try)
 
     def _spare_the_host(self, reaction: Reaction) -> None:

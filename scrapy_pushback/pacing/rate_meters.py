@@ -168,11 +168,12 @@ def even_rates(sample: Sample) -> Iterator[Candidate]:
         for at in sample.failed
         for count in [bisect_left(accepted, at)]
     ]
-    highest = 1 / (min(gaps) + jitter) if gaps else max(refused) / 8
+    shortest = min(gaps, default=math.inf)
+    highest = 1 / (shortest + jitter) if gaps else max(refused) / 8
     for low, high, explains in exact_sizes(highest, refused):
         # Of the requests at the limiter's very edge, the jitter lets some unknown share through.
         lucky = sum(gap <= 1 / high + jitter / 2 for gap in gaps)
-        edge = min([1 / high - jitter / 2, *gaps])
+        edge = min(1 / high - jitter / 2, shortest)
         unlucky = sum(load >= high and 1 / load > edge for load in refused)
         doubt = beta_binomial(1, 1, unlucky, lucky) if lucky else 1.0
         edges = [low * (high / low) ** (part / 4) for part in range(5)]
