@@ -128,6 +128,9 @@ class Attribution:
     def repeats(self, attempt: Attempt, answer: Answer) -> int:
         if self._is_a_refused_test(attempt, answer):
             return attempt.repeats
+        is_different = attempt.failed_with not in {"", answer.cause, self.limiter}
+        if is_different and not self.is_limiters(answer):
+            return 0  # A bad page keeps to one way of failing, where a flaky server does not.
         is_again = attempt.repeats > 0 or is_repeat(attempt.failed_at, self.served_at)
         return attempt.repeats + (is_again and self._is_as_before(attempt, answer))
 
@@ -154,7 +157,7 @@ class Attribution:
 
     def is_believed(self, attempt: Attempt, answer: Answer) -> bool:
         """Whether a failure looks like the limiter's, and nothing points to its page."""
-        is_suspect = attempt.repeats or self.evidence(answer).is_lasting
+        is_suspect = self.repeats(attempt, answer) or self.evidence(answer).is_lasting
         return self.is_limiters(answer) and not is_suspect
 
     def is_ordinary_error(self, answer: Answer) -> bool:

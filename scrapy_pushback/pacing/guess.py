@@ -34,12 +34,15 @@ BRIEF, _LEAST_TROUBLE = 5.0, 30.0  # Seconds.
 _FIRST_STEP_TO_NO_LIMIT, _LARGEST_STEP = 1.4, 2.5
 # Factor on the count of surprises at each refusal.
 _FADING = 0.7
+_MANY_SURPRISES = 2.4  # It takes four in a row.
 # A limit that proves a little too low is often much too low, so no test gains less than this.
 _LEAST_GAIN = 0.08
 _SURE = 0.9
 # Factor on the rate while refusals cost more time than the crawling between them.
 _CUT = 0.7
 _SPARE_IF_DEAR = 2  # Tokens.
+_AT_ONCE = 3.5  # Gaps.
+_MOST_RENEWALS = 3  # Of the wait for a margin's test, by further surprises.
 # Without any limit, a host is expected to be at least this many times as fast.
 _UNLIMITED = 5
 # Seconds. It is longer than any gap, and unlike infinity it can be stored as JSON.
@@ -96,6 +99,13 @@ class Guess:
     def is_sure(self) -> bool:
         return self.confidence > _SURE
 
+    @property
+    def is_out_of_date(self) -> bool:
+        """Whether the log makes us sure of a rate that the host keeps refusing."""
+        return (
+            self.is_sure and self.limiter.kind is Kind.BUCKET and self.surprises > _MANY_SURPRISES
+        )
+
     def begin(self, now: float) -> None:
         """Start to pace by the first rung, and choose which other to test, and when."""
         ladder, climbs = self.ladder, max(self.climbs, 0)
@@ -126,10 +136,9 @@ class Guess:
         # The odds are only as good as the fit, so each test that it got wrong puts off the next.
         seconds = max(seconds, cost * (2 ** min(self.vain_tests - 1, _MOST_DOUBLINGS) - 1) / 2)
         self.untested_since = self.untested_since or now
+        if self.climbs < 0:  # A margin is kept for a while, even if the guess's test is overdue.
+            seconds += min(now - self.untested_since, _MOST_RENEWALS * seconds)
         self.retest_at = max(now, self.untested_since + min(seconds, longest) * self.trust)
-        if above_margin and not above_margin.limiter.kind.is_steady:
-            # The failure may have been chance. The window then holds a request that we left out.
-            self.retest_at = max(self.retest_at, now + above_margin.limiter.seconds)
 
     @property
     def _odds_of_no_change(self) -> float:
@@ -178,33 +187,36 @@ class Guess:
     def go_on_from(self, old: Guess) -> None:
         """Take the place of a guess that nothing has spoken for or against."""
         self.untested_since, self.vain_tests = old.untested_since, old.vain_tests
-        self.confirmations, self.former_gap = old.confirmations, old.former_gap
+        self.confirmations = old.confirmations
 
-    def succeed(self, old: Guess, now: float, *, is_a_surprise: bool, is_dear: bool) -> None:
-        """Take the place of a guess that was refused.
+    def succeed(
+        self, old: Guess, held: float, now: float, *, is_a_surprise: bool, is_dear: bool
+    ) -> None:
+        """Take the place of a guess that was refused, `held` seconds after the last refusal ended.
 
         A refusal `is_dear` if it has cost more time than the crawling since the last one.
         """
-        self.former_gap = old.former_gap
         self.surprises = _FADING * old.surprises + is_a_surprise
         self.vain_tests = old.vain_tests + (is_dear or not is_a_surprise)
         if old.is_sure and self.is_sure:
             self.confirmations = old.confirmations + (not is_a_surprise)
         if is_a_surprise:
             self.untested_since = now if is_dear else old.untested_since
-            self._add_a_margin(old, now)
+            self._add_a_margin(old, held, now)
         least_gap = old.limiter.gap / (_CUT if is_a_surprise or old.climbs > 0 else 1.0)
         if is_dear and not self.is_sure and self.limiter.gap < least_gap:
             self._put_below(even_rate(least_gap, now))
 
-    def _add_a_margin(self, old: Guess, now: float) -> None:
+    def _add_a_margin(self, old: Guess, held: float, now: float) -> None:
         """Go slower than the fit says, since the site has lately refused what such fits allowed."""
         limiter = self.limiter
         # The first surprise is only the risk that every guess takes, so it counts half.
         slower = limiter.scaled(TUNING.margin ** (self.surprises - 0.5), now)
         # A bucket that was likely does not give way to a faster one for being too fast.
         if old.confidence > 0.5 and old.limiter.kind is Kind.BUCKET:
-            former = old.limiter.scaled(TUNING.margin if old.climbs >= 0 else 1.0, now)
+            # A margin that it had already grows only if that was refused at once.
+            is_too_fast = old.climbs >= 0 or held < _AT_ONCE * old.limiter.gap
+            former = old.limiter.scaled(TUNING.margin if is_too_fast else 1.0, now)
             slower = max(slower, former, key=lambda each: each.gap)
         if slower.gap > limiter.gap:
             self._put_below(slower)
@@ -261,7 +273,9 @@ class Guess:
     def climb(self, now: float) -> None:
         del self.ladder[0]
         self.is_outgrown |= self.is_above_the_top and len(self.ladder) == 1
-        self.climbs, self.untested_since = self.climbs + 1, now
+        self.climbs += 1
+        if self.climbs > 0:  # To get past a margin is no test of the limit above it.
+            self.untested_since = now
         self.surprises *= _FADING
         self.vain_tests = max(0.0, self.vain_tests - 0.25)
         if self.closed_for > self.limiter.seconds:

@@ -30,6 +30,8 @@ _LONG_CLOSURE = 240.0
 _CALM_BEFORE_A_CHANGE = 10
 _LONG_CALM = 60  # Requests. Random failures often leave a shorter one.
 _ENOUGH_FOR_A_PACE = 20  # Requests.
+# A stray failure is no surprise once chance has had time for this share of one.
+_DUE = 0.3
 
 
 @dataclass(slots=True)
@@ -107,8 +109,9 @@ class LearnedLimits:
     def surprised(self, sent: float, signature: str) -> None:
         """Take in a refusal that no guess foresaw.
 
-        Several of them soon after a long calm show that the limit has fallen. What the host
-        accepted before then would rule out the new one, so it is dropped from the log.
+        Several of them show that the limit has fallen, if they come soon after a long calm or
+        with no test passed in between. What the host accepted before then would rule out the new
+        limit, so it is dropped from the log.
         """
         if self.is_above_the_fit:
             return
@@ -116,13 +119,20 @@ class LearnedLimits:
         if calm * _CALM_BEFORE_A_CHANGE < self.calm:
             if calm - self.log.count_since(self.surprised_at, signature) < SEVERAL:
                 return
-            self.log.drop_before(self.surprised_at - self.calm_window)
+            self._start_afresh(self.surprised_at - self.calm_window)
+        elif any(guess.is_out_of_date for guess in self.guesses):
+            self._start_afresh(min(self.log.failures(signature)[-SEVERAL - 1 :], default=sent))
             for guess in self.guesses:
-                guess.confidence = 0.0  # So it stays until the short log points to another.
+                guess.surprises = min(guess.surprises, 1.0)
         has_held = calm >= _LONG_CALM and any(guess.is_sure for guess in self.guesses)
         self.surprised_at, self.calm = sent, calm if has_held else 0
         windows = (guess.limiter for guess in self.guesses if not guess.limiter.kind.is_steady)
         self.calm_window = max((window.seconds for window in windows), default=0.0)
+
+    def _start_afresh(self, since: float) -> None:
+        self.log.drop_before(since)
+        for guess in self.guesses:
+            guess.confidence = 0.0  # So it stays until the short log points to another.
 
     def may_have_fallen(self, episode: Episode) -> bool:
         """Whether an episode began with the first surprise after a long calm."""
@@ -132,12 +142,20 @@ class LearnedLimits:
         """Replace the guesses about a signature by a fit's. Return whether any is left."""
         signature, closed_for = fit.answer.cause, reopened - episode.began
         old = [guess for guess in self.guesses if guess.signature == signature]
+        is_brief = not (episode.failed_tries or fit.answer.retry_after)
+        if is_brief and self._is_a_stray_in_a_climb(fit, episode, old):
+            self.reopened_at = reopened
+            return True
         new = guesses_of(fit, now)
         if not (new or any(guess.confidence for guess in old)):
             return bool(old)  # A guess that was made without this log is not disproved by it.
-        self.ban = closed_for if new and fit.lasting > 0.5 else 0.0
-        penalty = max(self.ban, fit.answer.retry_after or 0.0)
-        is_dear = penalty > max(episode.began - self.reopened_at, BRIEF)
+        ban = closed_for if new and fit.lasting > 0.5 else 0.0
+        penalty = max(ban, fit.answer.retry_after or 0.0)
+        held = episode.began - self.reopened_at
+        is_dear = penalty > max(held, BRIEF)
+        if is_brief and old and new and fit.blame < 0.5:
+            # A failure that no limiter explains does not show what a refusal costs.
+            ban, penalty = self.ban, max(guess.penalty for guess in old)
         if is_dear and not new:  # Going slower costs little, even if it turns out not to help.
             new = [replace(guess, ladder=guess.ladder[:1], confidence=_SLIGHT) for guess in old]
         was_risked = episode.was_a_test or any(guess.climbs > 0 for guess in old)
@@ -147,10 +165,12 @@ class LearnedLimits:
             if was_risked and former.climbs <= 0 and episode.began < former.retest_at:
                 guess.go_on_from(former)  # The refusal was another guess's.
             else:
-                guess.succeed(former, now, is_a_surprise=not was_risked, is_dear=is_dear)
+                guess.succeed(former, held, now, is_a_surprise=not was_risked, is_dear=is_dear)
+        kept_up = [guess.former_gap for guess in old]
         if len(new) == 1:  # Of two limits, the pace does not show which one it has kept to.
-            new[0].former_gap = min(new[0].former_gap, _gap_since_refused(fit.sample, now))
+            kept_up.append(_gap_since_refused(fit.sample, now))
         for guess in new:
+            guess.former_gap = min([guess.former_gap, *kept_up])
             guess.penalty = penalty
             guess.closed_for = fit.sample.failed[-1] - episode.began
             for limiter, _ in guess.ladder:
@@ -159,8 +179,16 @@ class LearnedLimits:
         others = [guess for guess in self.guesses if guess.signature != signature]
         self.guesses = tuple((others + new)[-_MOST_GUESSES:])
         self.closures, self.learned_at = self.closures + 1, now
-        self.reopened_at = reopened
+        self.ban, self.reopened_at = ban, reopened
         return bool(new)
+
+    def _is_a_stray_in_a_climb(self, fit: Fit, episode: Episode, guesses: list[Guess]) -> bool:
+        """Whether tests have passed, and a failure has then come no sooner than the host's strays.
+
+        It must not undo those tests, or a host that fails at random could never outgrow a limit.
+        """
+        is_climbing = any(guess.climbs > 0 for guess in guesses) and not episode.was_a_test
+        return is_climbing and self.log.count_since(self.reopened_at, "") * fit.chance > _DUE
 
     def assume(self, guess: Guess, now: float) -> None:
         """Pace by a limit that was found without this log."""

@@ -33,3 +33,14 @@ def test_a_retry_that_tests_the_limit_does_not_count_against_its_page(tests, rep
     again = Attempt(sent=81, failed_at=10, failed_with=BUSY.cause, repeats=1, tests=tests)
     assert host.repeats(again, BUSY) == repeats
     assert host.is_the_page(again, BUSY) is not bool(tests)
+
+
+def test_a_page_that_fails_in_another_way_starts_a_new_count():
+    host = host_with_pages(300)
+    host.evidence(BAD_GATEWAY).passed = 1
+    attempt = Attempt(sent=301)
+    for number, answer in enumerate([BUSY, BUSY, BAD_GATEWAY, BAD_GATEWAY]):
+        assert host.may_pass(attempt, answer) or answer is BUSY
+        repeats = host.repeats(attempt, answer)
+        attempt = Attempt(failed_at=number, failed_with=answer.cause, repeats=repeats)
+    assert repeats == 1

@@ -151,6 +151,12 @@ async def test_a_rate_that_moves(web, first, middle, reached):
     check(await score(web, world(count, count / 210, bucket)), reached=reached, refused=0.02)
 
 
+async def test_a_rate_that_sinks_slowly_is_followed(web):
+    bucket = Bucket(lambda now: max(1, 4 - now / 40), 0, 503)
+    result = await score(web, World(pages(300), 120, [bucket], latency=0.1))
+    check(result, reached=0.45, refused=0.1)
+
+
 async def test_a_former_rate_is_tested_ever_more_rarely(web):
     bucket = Bucket(lambda now: 15 if now < 30 else 5, 5)
     result = await score(web, world(450 + 1500, 1950 / 330, bucket))

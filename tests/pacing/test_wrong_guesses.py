@@ -2,6 +2,8 @@
 
 import logging
 import random
+from itertools import pairwise
+from statistics import mean
 
 import pytest
 from scrapy import Request
@@ -188,6 +190,30 @@ def test_after_any_trouble_the_pace_comes_back(seed):
         web.run(crawl(site.urls(16), Endless, **BUDGET))
     served = sum(bound <= hit.elapsed < bound + watched for hit in site.pages)
     assert served >= 0.9 * watched * 4 / latency
+
+
+def seconds_with_strays_and_a_limit_at_first(seed):
+    window = SlidingWindow(16, 60, refusal=403)
+    limits = [lambda hit: window(hit) if hit.elapsed < 60 else None]
+    with Web(seed) as web:
+        result = web.run(score(web, World(pages(700), 175, limits, [Flaky(0.05, 403)], latency=1)))
+    assert not result.lost
+    return result.seconds
+
+
+@pytest.mark.slow
+def test_stray_failures_do_not_keep_up_a_limit_that_has_gone():
+    """One crawl's time is mostly the luck of its strays, so the mean is judged."""
+    assert mean(map(seconds_with_strays_and_a_limit_at_first, range(6))) < 175 + 12 * 60
+
+
+async def test_the_last_retries_of_forbidden_pages_are_not_waited_out_as_a_ban(web):
+    urls, ban = pages(80), Ban(SlidingWindow(6, 1, refusal=403), 60)
+    forbidden = {urls[number]: 403 for number in (21, 22, 26, 62, 64, 69)}
+    result = await score(web, World(urls, 80 / 6, [ban], broken=forbidden, latency=0.05))
+    silences = [later.time - hit.time for hit, later in pairwise(result.site.pages)]
+    assert not result.lost
+    assert sum(each for each in silences if each > 5) < 60 * ban.count
 
 
 async def test_a_page_that_always_refreshes_to_a_captcha_is_given_up(web):
