@@ -34,7 +34,7 @@ BRIEF, _LEAST_TROUBLE = 5.0, 30.0  # Seconds.
 _FIRST_STEP_TO_NO_LIMIT, _LARGEST_STEP = 1.4, 2.5
 # Factor on the count of surprises at each refusal.
 _FADING = 0.7
-_MANY_SURPRISES = 2.4  # It takes four in a row.
+_REPEATED_SURPRISES, _MANY_SURPRISES = 1.8, 2.4  # It takes three in a row, and four.
 # A limit that proves a little too low is often much too low, so no test gains less than this.
 _LEAST_GAIN = 0.08
 _SURE = 0.9
@@ -274,7 +274,8 @@ class Guess:
         del self.ladder[0]
         self.is_outgrown |= self.is_above_the_top and len(self.ladder) == 1
         self.climbs += 1
-        if self.climbs > 0:  # To get past a margin is no test of the limit above it.
+        # If margins keep coming, getting past each must not put off the test of the limit above.
+        if self.climbs > 0 or self.surprises < _REPEATED_SURPRISES:
             self.untested_since = now
         self.surprises *= _FADING
         self.vain_tests = max(0.0, self.vain_tests - 0.25)
