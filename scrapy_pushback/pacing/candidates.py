@@ -58,6 +58,8 @@ class Sample(NamedTuple):
     """The set of failures whose pages had failed alike before, with nothing else to blame."""
     since: float
     """The evidence begins here. Earlier requests only add to the loads."""
+    changed_at: float
+    """When the limit last fell. A bucket's level is unknown then, as it filled at another rate."""
 
     @property
     def recent(self) -> list[float]:

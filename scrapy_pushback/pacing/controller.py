@@ -13,7 +13,8 @@ these answers (fit.py), and act on the reply:
    again, and control requests make sure that the pages are not at fault after all.
 3. Once it serves a page again, it is paced by the limiter that fits (learned.py). That is a plain
    rate if the failures follow our load but no model fits, and none after an outage.
-4. The limiter is a guess, so it is tested again before it has cost much (guess.py).
+4. The limiter is a guess, so it is tested again before it has cost much (guess.py). If it keeps
+   being refused, the fit also asks whether the limit has fallen (changes.py).
 
 Apart from all this, latency sets a delay (latency.py) and a cap on open requests
 (server_queue.py). delays.py puts them together, and the parameters are in tuning.py.
@@ -26,8 +27,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from functools import partial
 
 from scrapy_pushback.pacing.attribution import Attribution
+from scrapy_pushback.pacing.changes import fit_latest_limit
 from scrapy_pushback.pacing.delays import AdaptiveDelays
 from scrapy_pushback.pacing.episode import CONTROLS_THAT_CLEAR_THE_HOST, SEVERAL, Episode
 from scrapy_pushback.pacing.failure_budget import PATIENCE_WITH_STRANGERS
@@ -120,8 +123,9 @@ class Controller(AdaptiveDelays):
                     self.backoff_gap = max(self.backoff_gap, gap)
 
     def _fit(self, answer: Answer, now: float) -> Fit:
-        limiters = {guess.signature for guess in self.learned.guesses}
-        fit = Fit(self.learned.log, answer, now, self.latency.mean, limiters)
+        log, limiters = self.learned.log, {guess.signature for guess in self.learned.guesses}
+        fit_to = partial(Fit, answer=answer, now=now, latency=self.latency.mean, limiters=limiters)
+        fit = fit_latest_limit(log, fit_to) if answer.cause in limiters else fit_to(log)
         self.attribution.evidence(answer).chance = fit.chance
         return fit
 
@@ -216,8 +220,6 @@ class Controller(AdaptiveDelays):
         is_suspect = self.attribution.suspects_at_once(attempt, answer)
         if not (self.attribution.raises_alarm(answer) or is_suspect):
             return None
-        if answer.cause == self.attribution.limiter and not attempt.tests:
-            self.learned.surprised(attempt.sent, answer.cause)
         fit = self._fit(answer, now)
         self.attribution.count_alarm(fit)
         if is_suspect or (fit.blame > 0.5 and not self.attribution.needs_a_control(fit)):

@@ -15,8 +15,9 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from functools import cache
+from functools import cache, reduce
 from itertools import compress
+from operator import or_
 from typing import NamedTuple
 
 from scrapy_pushback.pacing.candidates import (
@@ -108,15 +109,28 @@ class Fit:
         self._all = (1 << len(sample.failed)) - 1
         self._latest = self._all - (self._all >> 1)
         self._candidates = [_NO_LIMITER]
-        if sample.accepted and sample.failed:
+        if sample.recent and sample.failed:
             found = _candidates(sample, latency, answer, limiters)
             self._candidates += map(self._hold_to_its_word, found) if answer.retry_after else found
-        self.lists = [self._weigh(0)]
-        first = _likeliest(self.lists[0])
+        weighed, self.evidence = self._weigh(0)
+        self.lists = [weighed]
+        first = _likeliest(weighed)
         if first and first != self._all:
-            others = self._weigh(first, is_second=True)
+            others, given_the_first = self._weigh(first, is_second=True)
+            priors = (each.prior for each in self._candidates if each.explains == first)
+            self.evidence = max(self.evidence, self._habit.limiters * sum(priors) * given_the_first)
             if second := _likeliest(others) & ~first:
-                self.lists = [self._weigh(second), others]
+                self.lists = [self._weigh(second)[0], others]
+
+    @property
+    def explained(self) -> list[int]:
+        """For each of the `lists`, the set of failures that its limiter is likely to explain."""
+        return list(map(_likeliest, self.lists))
+
+    @property
+    def strays(self) -> int:
+        """The set of failures that no limiter is likely to explain."""
+        return self._all & ~reduce(or_, self.explained)
 
     @property
     def blame(self) -> float:
@@ -131,10 +145,7 @@ class Fit:
     @property
     def chance(self) -> float:
         """The share of requests that fail like this at any rate."""
-        explained = 0
-        for weighed in self.lists:
-            explained |= _likeliest(weighed)
-        strays = self._all & ~explained
+        strays = self.strays
         if self.lasting > 0.5:
             strays &= ~sum(rest for _, rest, *_ in self._runs)
         count = strays.bit_count()
@@ -182,8 +193,11 @@ class Fit:
             return candidate._replace(prior=candidate.prior / _KEEPS_ITS_WORD)
         return candidate
 
-    def _weigh(self, settled: int, *, is_second: bool = False) -> list[Weighed]:
-        """Weigh the candidates by the failures that are not `settled` by another limiter."""
+    def _weigh(self, settled: int, *, is_second: bool = False) -> tuple[list[Weighed], float]:
+        """Weigh the candidates by the failures that are not `settled` by another limiter.
+
+        Return them, and how likely those failures are under all of them together.
+        """
         likelihood = cache(self._likelihood)
         weighed, odds = [], self._habit.limiters * (SECOND_LIMITER if is_second else 1)
         for candidate in self._candidates:
@@ -200,7 +214,7 @@ class Fit:
             Weighed(candidate, weight / total, lasting / total)
             for candidate, weight, lasting in weighed
             if weight > _NEGLIGIBLE * total
-        ]
+        ], total
 
     def _likelihood(self, strays: int, accepted: int, is_limited: bool) -> tuple[float, float]:
         """Return how likely these failures are, and the part by which the latest is lasting."""
@@ -241,8 +255,10 @@ def _candidates(
 
 def _sample(log: Log, signature: str) -> Sample:
     code, times, outcomes = log.code(signature), log.times, log.outcomes
-    failures = [index for index, outcome in enumerate(outcomes) if outcome == code]
-    first = failures[-_MOST_FAILURES - 1] + 1 if len(failures) > _MOST_FAILURES else 0
+    first = bisect_left(times, log.changed_at)
+    failures = [index for index in range(first, len(times)) if outcomes[index] == code]
+    if len(failures) > _MOST_FAILURES:
+        first = failures[-_MOST_FAILURES - 1] + 1
     failures = failures[-_MOST_FAILURES:]
     # Refusals are quick, so an open request that was sent before one has been accepted.
     last = failures[-1] if failures else 0
@@ -256,7 +272,8 @@ def _sample(log: Log, signature: str) -> Sample:
         ),
         failed_levels=bytes(log.levels[index] % REPEAT for index in failures),
         repeats=sum((log.levels[index] >= REPEAT) << n for n, index in enumerate(failures)),
-        since=times[first] if first else -math.inf,
+        since=times[first] if 0 < first < len(times) else -math.inf,
+        changed_at=log.changed_at,
     )
 
 

@@ -34,14 +34,13 @@ BRIEF, _LEAST_TROUBLE = 5.0, 30.0  # Seconds.
 _FIRST_STEP_TO_NO_LIMIT, _LARGEST_STEP = 1.4, 2.5
 # Factor on the count of surprises at each refusal.
 _FADING = 0.7
-_REPEATED_SURPRISES, _MANY_SURPRISES = 1.8, 2.4  # It takes three in a row, and four.
+_REPEATED_SURPRISES = 1.8  # It takes three in a row.
 # A limit that proves a little too low is often much too low, so no test gains less than this.
 _LEAST_GAIN = 0.08
 _SURE = 0.9
 # Factor on the rate while refusals cost more time than the crawling between them.
 _CUT = 0.7
 _SPARE_IF_DEAR = 2  # Tokens.
-_AT_ONCE = 3.5  # Gaps.
 _MOST_RENEWALS = 3  # Of the wait for a margin's test, by further surprises.
 # Without any limit, a host is expected to be at least this many times as fast.
 _UNLIMITED = 5
@@ -98,13 +97,6 @@ class Guess:
     @property
     def is_sure(self) -> bool:
         return self.confidence > _SURE
-
-    @property
-    def is_out_of_date(self) -> bool:
-        """Whether the log makes us sure of a rate that the host keeps refusing."""
-        return (
-            self.is_sure and self.limiter.kind is Kind.BUCKET and self.surprises > _MANY_SURPRISES
-        )
 
     def begin(self, now: float) -> None:
         """Start to pace by the first rung, and choose which other to test, and when."""
@@ -189,10 +181,8 @@ class Guess:
         self.untested_since, self.vain_tests = old.untested_since, old.vain_tests
         self.confirmations = old.confirmations
 
-    def succeed(
-        self, old: Guess, held: float, now: float, *, is_a_surprise: bool, is_dear: bool
-    ) -> None:
-        """Take the place of a guess that was refused, `held` seconds after the last refusal ended.
+    def succeed(self, old: Guess, now: float, *, is_a_surprise: bool, is_dear: bool) -> None:
+        """Take the place of a guess that was refused.
 
         A refusal `is_dear` if it has cost more time than the crawling since the last one.
         """
@@ -202,23 +192,19 @@ class Guess:
             self.confirmations = old.confirmations + (not is_a_surprise)
         if is_a_surprise:
             self.untested_since = now if is_dear else old.untested_since
-            self._add_a_margin(old, held, now)
+            self._add_a_margin(now)
         least_gap = old.limiter.gap / (_CUT if is_a_surprise or old.climbs > 0 else 1.0)
         if is_dear and not self.is_sure and self.limiter.gap < least_gap:
             self._put_below(even_rate(least_gap, now))
 
-    def _add_a_margin(self, old: Guess, held: float, now: float) -> None:
-        """Go slower than the fit says, since the site has lately refused what such fits allowed."""
-        limiter = self.limiter
+    def _add_a_margin(self, now: float) -> None:
+        """Go slower than the fit says, since the site has lately refused what such fits allowed.
+
+        The count of surprises fades, so the margin is bounded even if going slower does not help.
+        """
         # The first surprise is only the risk that every guess takes, so it counts half.
-        slower = limiter.scaled(TUNING.margin ** (self.surprises - 0.5), now)
-        # A bucket that was likely does not give way to a faster one for being too fast.
-        if old.confidence > 0.5 and old.limiter.kind is Kind.BUCKET:
-            # A margin that it had already grows only if that was refused at once.
-            is_too_fast = old.climbs >= 0 or held < _AT_ONCE * old.limiter.gap
-            former = old.limiter.scaled(TUNING.margin if is_too_fast else 1.0, now)
-            slower = max(slower, former, key=lambda each: each.gap)
-        if slower.gap > limiter.gap:
+        slower = self.limiter.scaled(TUNING.margin ** (self.surprises - 0.5), now)
+        if slower.gap > self.limiter.gap:
             self._put_below(slower)
         self.confirmations = 0
 

@@ -14,6 +14,8 @@ PRIOR_REQUESTS = 60
 _FLAKY, _MOST_FLAKY = 0.3, 1.5
 # The share of limited sites that run a second limiter.
 SECOND_LIMITER = 0.05
+# Factor on the odds of a limiter where one has fallen, since its refusals are no evidence any more.
+_STILL_LIMITED = 10
 _GATEWAY_ERRORS = frozenset({502, 504, 520, 521, 522, 523, 524})
 
 
@@ -41,6 +43,8 @@ def _habit_of(answer: Answer) -> Habit:
 def habit_of_host(log: Log, answer: Answer, limiters: Collection[str]) -> Habit:
     """Adjust the habit of all sites by the other ways in which this host fails."""
     odds, strays = _habit_of(answer)
+    if answer.cause in limiters and log.times and log.changed_at > log.times[0]:
+        odds *= _STILL_LIMITED
     if answer.names_the_rate:
         return Habit(odds, strays)
     if any(each != answer.cause for each in limiters):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from scrapy_pushback.pacing.candidates import Sample
-from scrapy_pushback.pacing.episode import SEVERAL, Episode
+from scrapy_pushback.pacing.episode import Episode
 from scrapy_pushback.pacing.fit import Fit, Weighed
 from scrapy_pushback.pacing.guess import BRIEF, Guess, Rung
 from scrapy_pushback.pacing.limiters import Kind, Limiter
@@ -26,8 +26,6 @@ _RUNGS = (0.5, 0.7, 0.85, 0.95, 0.99)
 _STEP_IN_THE_DARK = 0.05
 # Seconds. One closure that is longer may have been a bad night, and is not held against another.
 _LONG_CLOSURE = 240.0
-# How many times as long a calm must be as the stretch of surprises that ends it.
-_CALM_BEFORE_A_CHANGE = 10
 _LONG_CALM = 60  # Requests. Random failures often leave a shorter one.
 _ENOUGH_FOR_A_PACE = 20  # Requests.
 # A stray failure is no surprise once chance has had time for this share of one.
@@ -46,12 +44,6 @@ class LearnedLimits:
     """When the host last confirmed or corrected the guesses."""
     reopened_at: float = 0.0
     """When the request was sent that ended the latest episode."""
-    surprised_at: float = 0.0
-    """When the host last refused a request that the guesses allowed."""
-    calm: int = 0
-    """The requests that had gone before that without a surprise, if a sure limit held long."""
-    calm_window: float = 0.0
-    """The seconds for which the limits of that time counted a request."""
 
     @property
     def gap(self) -> float:
@@ -106,37 +98,12 @@ class LearnedLimits:
                 for rung in guess.ladder:
                     rung.limiter.refund(attempt.sent)
 
-    def surprised(self, sent: float, signature: str) -> None:
-        """Take in a refusal that no guess foresaw.
-
-        Several of them show that the limit has fallen, if they come soon after a long calm or
-        with no test passed in between. What the host accepted before then would rule out the new
-        limit, so it is dropped from the log.
-        """
-        if self.is_above_the_fit:
-            return
-        calm = self.log.count_since(self.surprised_at, "")
-        if calm * _CALM_BEFORE_A_CHANGE < self.calm:
-            if calm - self.log.count_since(self.surprised_at, signature) < SEVERAL:
-                return
-            self._start_afresh(self.surprised_at - self.calm_window)
-        elif any(guess.is_out_of_date for guess in self.guesses):
-            self._start_afresh(min(self.log.failures(signature)[-SEVERAL - 1 :], default=sent))
-            for guess in self.guesses:
-                guess.surprises = min(guess.surprises, 1.0)
-        has_held = calm >= _LONG_CALM and any(guess.is_sure for guess in self.guesses)
-        self.surprised_at, self.calm = sent, calm if has_held else 0
-        windows = (guess.limiter for guess in self.guesses if not guess.limiter.kind.is_steady)
-        self.calm_window = max((window.seconds for window in windows), default=0.0)
-
-    def _start_afresh(self, since: float) -> None:
-        self.log.drop_before(since)
-        for guess in self.guesses:
-            guess.confidence = 0.0  # So it stays until the short log points to another.
-
     def may_have_fallen(self, episode: Episode) -> bool:
-        """Whether an episode began with the first surprise after a long calm."""
-        return self.calm > 0 and episode.began == self.surprised_at
+        """Whether an episode began with a surprise, under a sure limit that had held for long."""
+        if episode.was_a_test or self.is_above_the_fit or not episode.is_known:
+            return False
+        calm = self.log.count_since(self.reopened_at, "")
+        return calm >= _LONG_CALM and any(guess.is_sure for guess in self.guesses)
 
     def adopt(self, fit: Fit, episode: Episode, reopened: float, now: float) -> bool:
         """Replace the guesses about a signature by a fit's. Return whether any is left."""
@@ -151,8 +118,7 @@ class LearnedLimits:
             return bool(old)  # A guess that was made without this log is not disproved by it.
         ban = closed_for if new and fit.lasting > 0.5 else 0.0
         penalty = max(ban, fit.answer.retry_after or 0.0)
-        held = episode.began - self.reopened_at
-        is_dear = penalty > max(held, BRIEF)
+        is_dear = penalty > max(episode.began - self.reopened_at, BRIEF)
         if is_brief and old and new and fit.blame < 0.5:
             # A failure that no limiter explains does not show what a refusal costs.
             ban, penalty = self.ban, max(guess.penalty for guess in old)
@@ -165,7 +131,7 @@ class LearnedLimits:
             if was_risked and former.climbs <= 0 and episode.began < former.retest_at:
                 guess.go_on_from(former)  # The refusal was another guess's.
             else:
-                guess.succeed(former, held, now, is_a_surprise=not was_risked, is_dear=is_dear)
+                guess.succeed(former, now, is_a_surprise=not was_risked, is_dear=is_dear)
         kept_up = [guess.former_gap for guess in old]
         if len(new) == 1:  # Of two limits, the pace does not show which one it has kept to.
             kept_up.append(_gap_since_refused(fit.sample, now))

@@ -28,6 +28,8 @@ class Log:
     levels: bytearray = field(default_factory=bytearray)
     """The open requests, itself included. `REPEAT` is added if its page had failed alike before."""
     signatures: tuple[str, ...] = ()
+    changed_at: float = 0.0
+    """When the host's limit last fell. Earlier answers are no evidence of the present one."""
 
     def add(self, now: float) -> None:
         if len(self.times) >= LONGEST:
@@ -80,8 +82,11 @@ class Log:
                 signature = other.signatures[outcome - _FIRST_FAILURE] if is_failure else None
                 self.settle(sent, level % REPEAT, signature, is_repeat=level >= REPEAT)
 
-    def drop_before(self, moment: float) -> None:
-        self._delete(slice(bisect_left(self.times, moment)))
+    def between(self, since: float, until: float) -> Log:
+        """Return the log as it was at `until`, had the limit changed at `since`."""
+        end = bisect_left(self.times, until)
+        columns = self.times[:end], self.outcomes[:end], self.levels[:end]
+        return Log(*columns, self.signatures, max(since, self.changed_at))
 
     def code(self, signature: str) -> int:
         known = signature in self.signatures

@@ -6,7 +6,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import sub
 
 from scrapy_pushback.pacing.candidates import (
@@ -28,8 +28,7 @@ _PLAIN = 0.1
 # Seconds for which a plain rate's meters remember a request.
 _MEMORIES = (1, 3, 10, 40)
 _USUAL_BURST, _BURST_SPREAD = 15.0, 3.5
-# A log does not show how large a spent bucket is, so a small one and a usual one are tried.
-_SPENT_BURSTS = (4.0, _USUAL_BURST)
+_LEAST_BURST = 1.5  # A smaller bucket is an even rate.
 # Seconds. Few buckets take longer to fill.
 _LONG_REFILL = 60.0
 # A bucket is tried at so many rates.
@@ -57,6 +56,8 @@ def plain_rates(sample: Sample) -> Iterator[Candidate]:
         ):
             prior = _PLAIN / len(_MEMORIES) * share_of_rates(rate, above) * likelihood
             fading = memory * math.log(max(1.0, loads[latest] / rate))
+            # To wait any longer for the load to fade would cost more than a refusal.
+            fading = min(fading, TUNING.refusal_price / rate)
             yield Candidate(even_rate(1 / rate, latest + fading), prior, explains, overloads)
 
 
@@ -69,14 +70,16 @@ def _fading_rates(arrivals: list[float], memory: float) -> dict[float, float]:
 
 
 def buckets(sample: Sample, *, is_limited: bool) -> Iterator[Candidate]:
-    """After a fall of its limit, a host's log begins with a refusal and its bucket is spent."""
+    """The evidence of a limit that has fallen begins with a refusal, when its bucket is spent."""
+    first = bisect_left(sample.accepted, sample.changed_at)
+    sample = sample._replace(accepted=sample.accepted[first:])
     if len(sample.accepted) > 1:
-        is_spent = is_limited and sample.failed[0] < sample.accepted[0]
-        for spent in (0, *_SPENT_BURSTS) if is_spent else (0,):
-            yield from _buckets(sample, spent)
+        yield from _buckets(sample, is_spent=False)
+        if is_limited and sample.failed[0] < sample.accepted[0]:
+            yield from _buckets(sample, is_spent=True)
 
 
-def _buckets(sample: Sample, spent: float) -> Iterator[Candidate]:
+def _buckets(sample: Sample, *, is_spent: bool) -> Iterator[Candidate]:
     accepted, start = sample.accepted, min(sample.accepted[0], sample.failed[0])
     before = [bisect_left(accepted, at) for at in sample.failed]
     first = bisect_left(accepted, sample.since)
@@ -88,16 +91,18 @@ def _buckets(sample: Sample, spent: float) -> Iterator[Candidate]:
     @cache
     def meter(rate: float) -> tuple[list[float], list[float], float]:
         """Return the level at each accepted request and at each failure, and the highest."""
-        level, levels = spent, []
-        for step in steps:
-            level -= step * rate
-            level = level + 1 if level > 0 else 1.0
-            levels.append(level)
+        spent, levels = 0.0, _levels(steps, rate, 0.0)
+        if is_spent:
+            # It began as full as it can have been, without holding more than it has shown since.
+            overdrawn = max(accumulate(1 - step * rate for step in steps))
+            spent = max(*levels, _LEAST_BURST) - max(overdrawn, 0.0)
+            levels = _levels(steps, rate, spent)
         refused = [
             (levels[count - 1] if count else spent) - (at - times[count]) * rate + 1
             for at, count in zip(sample.failed, before, strict=True)
         ]
-        return levels, refused, max(1.5, max(levels[first:], default=1) - TUNING.jitter * rate)
+        highest = max(levels[first:], default=1) - TUNING.jitter * rate
+        return levels, refused, max(highest, _LEAST_BURST)
 
     def shortfall(rate: float) -> float:
         _, refused, highest = meter(rate)
@@ -126,6 +131,15 @@ def _buckets(sample: Sample, spent: float) -> Iterator[Candidate]:
             prior /= 1 + (size / rate / _LONG_REFILL) ** 3
             limiter = Limiter(Kind.BUCKET, size, size / rate, accepted[-1] + levels[-1] / rate)
             yield Candidate(limiter, prior, explains)
+
+
+def _levels(steps: list[float], rate: float, level: float) -> list[float]:
+    levels = []
+    for step in steps:
+        level -= step * rate
+        level = level + 1 if level > 0 else 1.0
+        levels.append(level)
+    return levels
 
 
 def _close_in(rates: list[float], holds: Callable[[float], bool]) -> Iterator[float]:

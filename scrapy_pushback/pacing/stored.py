@@ -124,7 +124,9 @@ def _learned(**values: Any) -> LearnedLimits:
     return learned
 
 
-_LOG = _attributes(times=TIMES, outcomes=BYTES, levels=BYTES, signatures=sequence(TEXT, tuple))
+_LOG = _attributes(
+    times=TIMES, outcomes=BYTES, levels=BYTES, signatures=sequence(TEXT, tuple), changed_at=TIME
+)
 _LIMITER = _as_row(_limiter, kind=choice(Kind), size=NUMBER, seconds=NUMBER, mark=TIME)
 _GUESS = _attributes(
     **dict.fromkeys(("trouble", "trust", "penalty", "closed_for", "step"), NUMBER),
@@ -146,9 +148,6 @@ _LEARNED = record(
         closures=COUNT,
         learned_at=TIME,
         reopened_at=TIME,
-        surprised_at=TIME,
-        calm=COUNT,
-        calm_window=NUMBER,
     ),
 )
 _QUOTA: Fields = {

@@ -18,6 +18,7 @@ from tests.support.models import (
     Jittery,
     LogNormal,
     Outage,
+    Reloaded,
     SlidingWindow,
     Uniform,
     WeightedWindow,
@@ -172,12 +173,35 @@ async def test_a_limit_that_falls_is_not_taken_for_a_long_window(web, moment):
     check(result, reached=0.88, refused=0.03)
 
 
+@pytest.mark.parametrize(
+    ("window", "size", "new_size", "seconds"),
+    [
+        (FixedWindow, 6, 4, 1),
+        (SlidingWindow, 2, 1, 1),
+        slow(FixedWindow, 8, 2, 1),
+        slow(SlidingWindow, 40, 15, 10),
+        slow(partial(SlidingWindow, counts_refusals=True), 50, 30, 10),
+    ],
+)
+async def test_a_window_that_shrinks_is_not_taken_for_a_second_limit(
+    web, window, size, new_size, seconds
+):
+    limit = Reloaded(window(size, seconds), 100, window(new_size, seconds))
+    count = (100 * size + 300 * new_size) // seconds
+    check(await score(web, world(count, count / 400, limit)), reached=0.85, refused=0.03)
+
+
 @pytest.mark.parametrize(("first", "middle", "burst"), [(8, 2, 10), slow(20, 5, 3)])
 async def test_a_rate_that_falls_and_comes_back_behind_jitter(web, first, middle, burst):
-    bucket = Bucket(lambda now: middle if 45 <= now < 90 else first, burst)
-    count = 45 * (2 * first + middle)
-    result = await score(web, world(count, count / 135, Jittery(bucket, 0.01)))
-    check(result, reached=0.85, refused=0.03)
+    """How soon the next test comes after the return is luck, so several moments are averaged."""
+    speeds = []
+    for back in (75, 90, 105):
+        bucket = Bucket(lambda now, back=back: middle if 45 <= now < back else first, burst)
+        count = 90 * first + (back - 45) * middle
+        result = await score(web, world(count, count / (back + 45), Jittery(bucket, 0.01)))
+        check(result, reached=0.75, refused=0.03)
+        speeds.append(result.speed)
+    assert sum(speeds) / len(speeds) >= 0.85
 
 
 @pytest.mark.parametrize(("size", "seconds"), [(20, 10), slow(40, 60)])

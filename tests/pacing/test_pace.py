@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+from itertools import pairwise
 
 import pytest
 
@@ -45,14 +46,15 @@ def test_a_stray_failure_does_not_make_us_forget_a_ban():
     assert (learned.closures, learned.ban, learned.guesses[0].penalty) == (2, ban, penalty)
 
 
-@pytest.mark.parametrize(("held", "gap"), [(1, 1 / 0.9 * 2), (60, 2)])
-def test_a_margin_that_is_refused_at_once_grows(held, gap):
-    def guess(gap, **state):
-        return Guess("http_429", [Rung(even_rate(gap, 0), 1.0)], 30, confidence=1, **state)
+def test_a_margin_grows_with_each_surprise_but_stays_near_the_fit():
+    def fitted():
+        return Guess("http_429", [Rung(even_rate(1, 0), 1.0)], 30, confidence=1)
 
-    fitted = guess(1)
-    fitted.succeed(guess(2, climbs=-1, surprises=3), held, 0, is_a_surprise=True, is_dear=False)
-    assert fitted.limiter.gap == pytest.approx(gap)
+    guesses = [fitted() for _ in range(50)]
+    for old, new in pairwise(guesses):
+        new.succeed(old, 0, is_a_surprise=True, is_dear=False)
+    gaps = [guess.limiter.gap for guess in guesses]
+    assert gaps[0] < gaps[1] < gaps[2] < gaps[-1] < 1.4
 
 
 def test_a_seeded_limit_binds_and_can_be_forgotten_but_a_hold_stays():

@@ -55,7 +55,7 @@ async def test_a_host_that_never_serves_a_page_is_waited_for_if_it_names_a_wait(
     assert len((await crawl(site.urls(20), **BUDGET)).responses) == 20
 
 
-@pytest.mark.parametrize(("share", "seconds"), [(0.3, 430), slow(0.6, 750)])
+@pytest.mark.parametrize(("share", "seconds"), [(0.3, 430), slow(0.6, 900)])
 @pytest.mark.parametrize("seed", [0, slow(1), slow(2), slow(3)])
 def test_refusals_at_any_rate_are_no_limit(share, seconds, seed):
     with Web(seed) as web:

@@ -161,6 +161,16 @@ class Ban:
         return refusal
 
 
+class Reloaded:
+    """A rule that another replaces `at` so many seconds, as when an operator lowers a limit."""
+
+    def __init__(self, rule, at, new_rule):
+        self.rule, self.at, self.new_rule = rule, at, new_rule
+
+    def __call__(self, hit):
+        return (self.rule if hit.elapsed < self.at else self.new_rule)(hit)
+
+
 class Each:
     """A rule of its own for each value of `key(hit)`, such as a host or an API key.
 
