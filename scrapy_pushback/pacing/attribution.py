@@ -128,11 +128,16 @@ class Attribution:
     def repeats(self, attempt: Attempt, answer: Answer) -> int:
         if self._is_a_refused_test(attempt, answer):
             return attempt.repeats
-        is_different = attempt.failed_with not in {"", answer.cause, self.limiter}
-        if is_different and not self.is_limiters(answer):
+        if self.fails_differently(attempt, answer):
             return 0  # A bad page keeps to one way of failing, where a flaky server does not.
         is_again = attempt.repeats > 0 or is_repeat(attempt.failed_at, self.served_at)
+        # At the end of a crawl no other page is left to be served, but control requests have been.
+        is_again |= attempt.failed_at is not None and answer.cause == self.bad_pages
         return attempt.repeats + (is_again and self._is_as_before(attempt, answer))
+
+    def fails_differently(self, attempt: Attempt, answer: Answer) -> bool:
+        is_different = attempt.failed_with not in {"", answer.cause, self.limiter}
+        return is_different and not self.is_limiters(answer)
 
     def _is_a_refused_test(self, attempt: Attempt, answer: Answer) -> bool:
         """A request that went sooner than the learned limit allows says nothing of its page."""

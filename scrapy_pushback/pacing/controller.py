@@ -231,6 +231,9 @@ class Controller(AdaptiveDelays):
         attribution = self.attribution
         reaction.is_refusal = reaction.fault is AtFault.HOST or attribution.is_limiters(answer)
         reaction.repeats = attribution.repeats(attempt, answer)
+        if attempt.repeats and attribution.fails_differently(attempt, answer):
+            # A bad page meets the host's random failures too, so each cancels only one repeat.
+            reaction.failed_with, reaction.repeats = attempt.failed_with, attempt.repeats - 1
         reaction.may_pass = attribution.may_pass(attempt, answer)
         if self.episode and attribution.pages and attribution.is_new(answer):
             reaction.retry_early = self.episode.is_tested_by(answer)

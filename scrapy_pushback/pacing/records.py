@@ -61,7 +61,7 @@ class Attempt:
     is_cached: bool = False
     """A cache in front of the server answered it."""
     repeats: int = 0
-    """How often in a row the page has failed alike although others were served in between."""
+    """How often the page has failed alike although others were served in between."""
     is_control: bool = False
     """It repeats a request that was healthy, to test the host."""
     is_stand_in: bool = False

@@ -1,6 +1,7 @@
 """Whose fault a failure is taken to be, judged by what whole crawls get and cost."""
 
 import random
+from collections import Counter
 
 import pytest
 import scrapy
@@ -54,6 +55,17 @@ async def test_broken_pages_end_the_crawl_within_seconds(web, reply, numbers):
             first_served.setdefault(hit.path, hit.time)
     assert result.site.pages[-1].time - max(first_served.values()) < 15
     assert (result.lost, result.spider.decided("stop")) == (0, [])
+
+
+@pytest.mark.parametrize("reply", [500, slow(403), slow(503)])
+@pytest.mark.parametrize("seed", [1, slow(0), slow(2)])
+def test_random_errors_do_not_give_a_bad_page_its_retries_again(reply, seed):
+    bad, strays = range(5, 200, 12), Flaky(0.1, 500, 502, 504, RESET)
+    with Web(seed) as web:
+        result = web.run(score(web, free(200, faults=[strays], broken=broken(bad, reply, 200))))
+    attempts = Counter(map(number_of, result.site.pages))
+    assert max(attempts[number] for number in bad) <= 14
+    assert not result.lost
 
 
 @pytest.mark.parametrize("settings", [{}, NO_CONTROLS], ids=["controls", "no controls"])
