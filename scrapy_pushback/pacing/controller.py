@@ -234,7 +234,9 @@ class Controller(AdaptiveDelays):
         if attempt.repeats and attribution.fails_differently(attempt, answer):
             # A bad page meets the host's random failures too, so each cancels only one repeat.
             reaction.failed_with, reaction.repeats = attempt.failed_with, attempt.repeats - 1
-        reaction.may_pass = attribution.may_pass(attempt, answer)
+        # However often a page has failed, it is not given up while healthy ones fail alike.
+        is_closed = self.episode is not None and self.episode.fails_controls_like(answer)
+        reaction.may_pass = is_closed or attribution.may_pass(attempt, answer)
         if self.episode and attribution.pages and attribution.is_new(answer):
             reaction.retry_early = self.episode.is_tested_by(answer)
 

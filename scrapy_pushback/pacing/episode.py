@@ -118,6 +118,9 @@ class Episode:
         doubled = least * 2 ** min(self.hasty_tries - 2 * SEVERAL, _MOST_DOUBLINGS)
         self.pause = max(pause, least, min(doubled, limits.max_delay))
 
+    def fails_controls_like(self, failure: Answer) -> bool:
+        return self.control_failed and not self.controls_passed and failure.cause == self.signature
+
     def is_ended_by(self, attempt: Attempt, failure: Answer) -> bool:
         """Whether the host's limiter has let a control through, and now a page that is bad."""
         is_another = failure.cause != self.signature and not attempt.is_control

@@ -15,7 +15,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from itertools import compress
 from operator import or_
 from typing import NamedTuple
@@ -71,9 +71,9 @@ class _Streak(NamedTuple):
 
     first: int
     rest: int
-    as_round: float
-    as_any: float
-    """That a closure lasts as long as this run has, if people chose its length and if not."""
+    shortest: float
+    longest: float
+    """The seconds for which the host may have been closed."""
 
 
 class Weighed(NamedTuple):
@@ -219,18 +219,25 @@ class Fit:
     def _likelihood(self, strays: int, accepted: int, is_limited: bool) -> tuple[float, float]:
         """Return how likely these failures are, and the part by which the latest is lasting."""
         by_chance = self._by_chance(strays, accepted, is_limited)
-        lasting, lone = 1.0, strays
-        for first, rest, as_round, as_any in self._runs:
-            if rest & strays:
-                lone &= ~rest
-                is_round = _ROUND_OUTAGES if first & strays else _ROUND_BANS
-                lasting *= self._lasting_share * (is_round * as_round + (1 - is_round) * as_any)
-                if first & strays and not self.answer.may_be_outage:
-                    lasting *= _ODD_OUTAGE
-        if lone == strays:
+        runs = [run for run in self._runs if run.rest & strays]
+        if not runs:
             return by_chance, 0.0
+        lone = strays & ~sum(run.rest for run in runs)
+        lasting = self._as_bans([run for run in runs if not run.first & strays])
+        odds = self._lasting_share * (1.0 if self.answer.may_be_outage else _ODD_OUTAGE)
+        for first, _, shortest, longest in runs:
+            lasting *= odds * _lasts(shortest, longest, _ROUND_OUTAGES) if first & strays else 1.0
         lasting *= self._by_chance(lone, accepted, is_limited)
         return by_chance + lasting, lasting if self._latest & strays & ~lone else 0.0
+
+    def _as_bans(self, runs: list[_Streak]) -> float:
+        """A site that bans mostly does so each time, and for as long."""
+        share = self._lasting_share
+        apart = math.prod(share * _lasts(run.shortest, run.longest, _ROUND_BANS) for run in runs)
+        if len(runs) < 2:
+            return apart
+        shortest, longest = max(run.shortest for run in runs), min(run.longest for run in runs)
+        return apart + share * _lasts(shortest, longest, _ROUND_BANS) * (shortest < longest)
 
     def _by_chance(self, strays: int, accepted: int, is_limited: bool) -> float:
         repeats = 0 if self.answer.names_the_rate else strays & self.sample.repeats
@@ -286,9 +293,15 @@ def _runs(sample: Sample) -> Iterator[_Streak]:
         if rest:
             shortest = max(failed[rest[-1]] - failed[first], _BRIEF)
             longest = accepted[after] - failed[first] if after < len(accepted) else _AGES
-            chosen = sum(share for length, share in LENGTHS.items() if shortest < length <= longest)
-            any_length = math.log(max(longest / shortest, 1.01)) / math.log(_AGES / _BRIEF)
-            yield _Streak(1 << first, sum(1 << index for index in rest), chosen, any_length)
+            yield _Streak(1 << first, sum(1 << index for index in rest), shortest, longest)
+
+
+@lru_cache(maxsize=256)
+def _lasts(shortest: float, longest: float, is_round: float) -> float:
+    """Return the chance that a closure lasts so long, given that of a length which people chose."""
+    chosen = sum(share for length, share in LENGTHS.items() if shortest < length <= longest)
+    any_length = math.log(max(longest / shortest, 1.01)) / math.log(_AGES / _BRIEF)
+    return is_round * chosen + (1 - is_round) * any_length
 
 
 def _likeliest(weighed: list[Weighed]) -> int:

@@ -132,4 +132,4 @@ class Reaction:
     repeats: int = 0
     """These two are for the `Attempt` of this page's retry."""
     may_pass: bool = False
-    """Chance could well have failed a good page this often, so it is worth another try."""
+    """A good page could well have failed this often, so it is worth another try."""

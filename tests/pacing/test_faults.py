@@ -68,6 +68,15 @@ def test_random_errors_do_not_give_a_bad_page_its_retries_again(reply, seed):
     assert not result.lost
 
 
+@pytest.mark.parametrize("reply", [RESET, 403, slow(503)])
+@pytest.mark.parametrize("last_served", [101, slow(99), slow(100)])
+async def test_a_page_that_failed_by_chance_is_not_given_up_in_a_ban(web, reply, last_served):
+    strays = {10: 502, 20: reply, 30: 502}
+    ban = Ban(FixedWindow(last_served, 60, refusal=reply), 45, refusal=reply)
+    world = World(pages(100), 60, [ban], [lambda hit: strays.pop(number_of(hit), None)], latency=0.05)
+    assert not (await score(web, world)).lost
+
+
 @pytest.mark.parametrize("settings", [{}, NO_CONTROLS], ids=["controls", "no controls"])
 @pytest.mark.parametrize(("first", "run"), [(20, 12), (0, 12), slow(0, 70), slow(30, 70)])
 async def test_a_run_of_forbidden_pages_does_not_stall_the_others(web, settings, first, run):

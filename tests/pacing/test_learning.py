@@ -25,7 +25,7 @@ from tests.support.models import (
     Workers,
 )
 from tests.support.score import World, pages, score
-from tests.support.site import Reply, gaps
+from tests.support.site import RESET, Reply, gaps
 
 WIDE = {"CONCURRENT_REQUESTS_PER_DOMAIN": 16, "AUTOTHROTTLE_TARGET_CONCURRENCY": 16}
 FREE = 4 / 0.3
@@ -209,6 +209,13 @@ async def test_a_sliding_window_behind_jitter(web, size, seconds):
     window = Jittery(SlidingWindow(size, seconds), 0.015)
     result = await score(web, world(20 * size, size / seconds, window))
     check(result, reached=0.9, refused=0.025)
+
+
+async def test_a_second_ban_does_not_prove_a_window_of_its_length(web):
+    ban = Ban(FixedWindow(2, 1, refusal=RESET), 45, refusal=RESET)
+    result = await score(web, world(100, 2, ban, latency=0.3))
+    assert not result.lost
+    assert result.seconds < 100 / 2 + 4 * 60
 
 
 @pytest.mark.slow
