@@ -2,8 +2,8 @@
 
 Each candidate (candidates.py) is weighed by Bayes' rule: how common it is, times how likely the
 failures are that it leaves unexplained. Those are either *chance*, at a share that is unknown,
-or *lasting*: a run of them is a ban if the candidate explains how it began, and an outage if not.
-"No limiter" is one more candidate, which explains nothing.
+or *lasting*, as in a ban or an outage (closures.py). "No limiter" is one more candidate, which
+explains nothing.
 
 The weights then answer all that the controller asks: whether a failure is the host's doing, when
 the host is likely to accept again, and which limiters to pace by.
@@ -15,7 +15,7 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from functools import cache, lru_cache, reduce
+from functools import cache, reduce
 from itertools import compress
 from operator import or_
 from typing import NamedTuple
@@ -27,6 +27,7 @@ from scrapy_pushback.pacing.candidates import (
     beta_binomial,
     connection_caps,
 )
+from scrapy_pushback.pacing.closures import SHORTEST_CLOSURE, Closures
 from scrapy_pushback.pacing.habits import PRIOR_REQUESTS, SECOND_LIMITER, habit_of_host
 from scrapy_pushback.pacing.limiters import Kind, Limiter
 from scrapy_pushback.pacing.log import OPEN, REPEAT, Log
@@ -44,36 +45,19 @@ _ANY_SHARE = 0.02
 _WAVERING, _ONE_IN = 0.5, 12
 # The share of other sites that fail about as often, as when one of their servers is overloaded.
 _NOISY = 0.05
-# The share of failures that begin a ban or an outage, and the seconds that one may last.
-_LASTING = 0.15
-_BRIEF, _AGES = 1.0, 86400.0
 # The odds that each request starts a short ban again, and the most seconds of such a ban.
 _RENEWING, _LONGEST_RENEWING = 0.5, 30
 # Factor on the weight of a ban that is as long as the host's last one.
 _BANS_ALIKE = 30
-# A host that is down fails with a server error, or does not answer. It rarely blocks.
-_ODD_OUTAGE = 0.1
 # Factor on the weight of a limiter that reopens just when the server has said that it would.
 _KEEPS_ITS_WORD = 5.0
 _NEGLIGIBLE = 1e-3
 # The chance that a page which has failed by chance is bad, and so fails alike again.
 _BAD_PAGE = 0.15
-# The shares of bans and of outages that last a round number of seconds.
-_ROUND_BANS, _ROUND_OUTAGES = 0.8, 0.03
 _NO_LIMITER = Candidate(Limiter(Kind.NONE), 1.0, 0)
 
 Reopenings = list[tuple[float, float]]
 """The times at which a host may accept again, in order, and the chance of each."""
-
-
-class _Streak(NamedTuple):
-    """Failures with nothing accepted in between."""
-
-    first: int
-    rest: int
-    shortest: float
-    longest: float
-    """The seconds for which the host may have been closed."""
 
 
 class Weighed(NamedTuple):
@@ -102,10 +86,7 @@ class Fit:
         self._habit = habit_of_host(log, answer, limiters)
         self.sample = sample = _sample(log, answer.cause)
         self._accepted = len(sample.accepted_levels)
-        self._runs = list(_runs(sample))
-        lone = len(sample.failed) - sum(1 + run.rest.bit_count() for run in self._runs)
-        # Each failure that was over at once makes it less likely that this host's failures last.
-        self._lasting_share = _LASTING / (1 + lone)
+        self._closures = Closures(sample, answer)
         self._all = (1 << len(sample.failed)) - 1
         self._latest = self._all - (self._all >> 1)
         self._candidates = [_NO_LIMITER]
@@ -147,7 +128,7 @@ class Fit:
         """The share of requests that fail like this at any rate."""
         strays = self.strays
         if self.lasting > 0.5:
-            strays &= ~sum(rest for _, rest, *_ in self._runs)
+            strays &= ~self._closures.failures
         count = strays.bit_count()
         return (count + self._habit.strays) / (count + self._accepted + PRIOR_REQUESTS)
 
@@ -164,7 +145,8 @@ class Fit:
         ends = {length: share for length, share in LENGTHS.items() if length > elapsed}
         ends = ends or {1.5 * elapsed: 1.0}
         for length in ends:
-            ends[length] *= _BANS_ALIKE if last_ban / 2 < length <= last_ban + _BRIEF else 1
+            if last_ban / 2 < length <= last_ban + SHORTEST_CLOSURE:
+                ends[length] *= _BANS_ALIKE
         total = sum(ends.values())
         # A window opens a little before a ban of its length ends. Only a try then tells them apart.
         likeliest_last = sorted(weighed, key=lambda each: each.weight - each.lasting)
@@ -219,25 +201,12 @@ class Fit:
     def _likelihood(self, strays: int, accepted: int, is_limited: bool) -> tuple[float, float]:
         """Return how likely these failures are, and the part by which the latest is lasting."""
         by_chance = self._by_chance(strays, accepted, is_limited)
-        runs = [run for run in self._runs if run.rest & strays]
-        if not runs:
+        closed = strays & self._closures.failures
+        if not closed:
             return by_chance, 0.0
-        lone = strays & ~sum(run.rest for run in runs)
-        lasting = self._as_bans([run for run in runs if not run.first & strays])
-        odds = self._lasting_share * (1.0 if self.answer.may_be_outage else _ODD_OUTAGE)
-        for first, _, shortest, longest in runs:
-            lasting *= odds * _lasts(shortest, longest, _ROUND_OUTAGES) if first & strays else 1.0
-        lasting *= self._by_chance(lone, accepted, is_limited)
-        return by_chance + lasting, lasting if self._latest & strays & ~lone else 0.0
-
-    def _as_bans(self, runs: list[_Streak]) -> float:
-        """A site that bans mostly does so each time, and for as long."""
-        share = self._lasting_share
-        apart = math.prod(share * _lasts(run.shortest, run.longest, _ROUND_BANS) for run in runs)
-        if len(runs) < 2:
-            return apart
-        shortest, longest = max(run.shortest for run in runs), min(run.longest for run in runs)
-        return apart + share * _lasts(shortest, longest, _ROUND_BANS) * (shortest < longest)
+        lasting = self._closures.likelihood(strays)
+        lasting *= self._by_chance(strays & ~closed, accepted, is_limited)
+        return by_chance + lasting, lasting if self._latest & closed else 0.0
 
     def _by_chance(self, strays: int, accepted: int, is_limited: bool) -> float:
         repeats = 0 if self.answer.names_the_rate else strays & self.sample.repeats
@@ -282,26 +251,6 @@ def _sample(log: Log, signature: str) -> Sample:
         since=times[first] if 0 < first < len(times) else -math.inf,
         changed_at=log.changed_at,
     )
-
-
-def _runs(sample: Sample) -> Iterator[_Streak]:
-    accepted, failed = sample.accepted, sample.failed
-    runs: defaultdict[int, list[int]] = defaultdict(list)
-    for index, at in enumerate(failed):
-        runs[bisect_left(accepted, at)].append(index)
-    for after, (first, *rest) in runs.items():
-        if rest:
-            shortest = max(failed[rest[-1]] - failed[first], _BRIEF)
-            longest = accepted[after] - failed[first] if after < len(accepted) else _AGES
-            yield _Streak(1 << first, sum(1 << index for index in rest), shortest, longest)
-
-
-@lru_cache(maxsize=256)
-def _lasts(shortest: float, longest: float, is_round: float) -> float:
-    """Return the chance that a closure lasts so long, given that of a length which people chose."""
-    chosen = sum(share for length, share in LENGTHS.items() if shortest < length <= longest)
-    any_length = math.log(max(longest / shortest, 1.01)) / math.log(_AGES / _BRIEF)
-    return is_round * chosen + (1 - is_round) * any_length
 
 
 def _likeliest(weighed: list[Weighed]) -> int:

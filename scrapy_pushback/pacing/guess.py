@@ -169,7 +169,14 @@ class Guess:
 
     def _make_up_a_rung(self, now: float) -> Rung:
         limiter, chance = self.ladder[0]
-        faster = Limiter(Kind.NONE) if self.step > _LARGEST_STEP else limiter.scaled(self.step, now)
+        if self.step > _LARGEST_STEP:
+            faster = Limiter(Kind.NONE)
+        elif limiter.kind.is_steady or limiter.seconds <= BRIEF:
+            faster = limiter.scaled(self.step, now)
+        else:
+            # A long window may be a ban behind a short one, and a larger burst would only earn that
+            # ban again. An earlier burst passes both if the window is larger and if it is shorter.
+            faster = limiter.shortened(self.step)
         odds = _ODDS_AFTER_A_CHANGE if self.is_above_the_top else self._odds_of_no_change
         # A whole request more may be a far larger step than was meant, and is as much less likely.
         odds *= (1 - faster.gap / limiter.gap) / (1 - 1 / self.step)

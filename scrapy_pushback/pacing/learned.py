@@ -124,14 +124,7 @@ class LearnedLimits:
             ban, penalty = self.ban, max(guess.penalty for guess in old)
         if is_dear and not new:  # Going slower costs little, even if it turns out not to help.
             new = [replace(guess, ladder=guess.ladder[:1], confidence=_SLIGHT) for guess in old]
-        was_risked = episode.was_a_test or any(guess.climbs > 0 for guess in old)
-        # Each takes after the old guess of its rank, as a host may have a short and a long limit.
-        ranked = (sorted(each, key=lambda guess: -guess.limiter.gap) for each in (new, old))
-        for guess, former in zip(*ranked, strict=False):
-            if was_risked and former.climbs <= 0 and episode.began < former.retest_at:
-                guess.go_on_from(former)  # The refusal was another guess's.
-            else:
-                guess.succeed(former, now, is_a_surprise=not was_risked, is_dear=is_dear)
+        _hand_over(old, new, episode, now, is_dear=is_dear)
         kept_up = [guess.former_gap for guess in old]
         if len(new) == 1:  # Of two limits, the pace does not show which one it has kept to.
             kept_up.append(_gap_since_refused(fit.sample, now))
@@ -195,6 +188,19 @@ def guesses_of(fit: Fit, now: float, *, is_final: bool = False) -> list[Guess]:
             guess.step += _STEP_IN_THE_DARK * (1 - guess.confidence)
             guesses.append(guess)
     return guesses
+
+
+def _hand_over(
+    old: list[Guess], new: list[Guess], episode: Episode, now: float, *, is_dear: bool
+) -> None:
+    """Let each new guess take after the old one of its rank, as a host may have two limits."""
+    was_risked = episode.was_a_test or any(guess.climbs > 0 for guess in old)
+    ranked = (sorted(each, key=lambda guess: -guess.limiter.gap) for each in (new, old))
+    for guess, former in zip(*ranked, strict=False):
+        if was_risked and former.climbs <= 0 and episode.began < former.retest_at:
+            guess.go_on_from(former)  # The refusal was another guess's.
+        else:
+            guess.succeed(former, now, is_a_surprise=not was_risked, is_dear=is_dear)
 
 
 def _gap_since_refused(sample: Sample, now: float) -> float:

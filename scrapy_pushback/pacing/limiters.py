@@ -122,6 +122,11 @@ class Limiter:
             return replace(self) if is_a_cap else even_rate(self.gap / factor, now)
         return replace(self, size=size)
 
+    def shortened(self, factor: float) -> Limiter:
+        """Return a window of the same size that reopens sooner, and so no longer by the clock."""
+        kind = Kind.FIXED_WINDOW if self.kind is Kind.CLOCK_WINDOW else self.kind
+        return replace(self, kind=kind, seconds=math.floor(self.seconds / factor))
+
 
 def even_rate(gap: float, now: float) -> Limiter:
     """Return a limiter with no burst that has just accepted a request."""

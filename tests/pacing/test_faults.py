@@ -73,7 +73,9 @@ def test_random_errors_do_not_give_a_bad_page_its_retries_again(reply, seed):
 async def test_a_page_that_failed_by_chance_is_not_given_up_in_a_ban(web, reply, last_served):
     strays = {10: 502, 20: reply, 30: 502}
     ban = Ban(FixedWindow(last_served, 60, refusal=reply), 45, refusal=reply)
-    world = World(pages(100), 60, [ban], [lambda hit: strays.pop(number_of(hit), None)], latency=0.05)
+    world = World(
+        pages(100), 60, [ban], [lambda hit: strays.pop(number_of(hit), None)], latency=0.05
+    )
     assert not (await score(web, world)).lost
 
 

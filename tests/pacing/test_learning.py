@@ -211,11 +211,12 @@ async def test_a_sliding_window_behind_jitter(web, size, seconds):
     check(result, reached=0.9, refused=0.025)
 
 
-async def test_a_second_ban_does_not_prove_a_window_of_its_length(web):
-    ban = Ban(FixedWindow(2, 1, refusal=RESET), 45, refusal=RESET)
-    result = await score(web, world(100, 2, ban, latency=0.3))
+@pytest.mark.parametrize(("size", "seconds", "count"), [(2, 1, 100), (30, 10, 600)])
+async def test_a_ban_is_not_taken_for_a_window_of_its_length(web, size, seconds, count):
+    ban = Ban(FixedWindow(size, seconds, refusal=RESET), 45, refusal=RESET)
+    result = await score(web, world(count, size / seconds, ban, latency=0.3))
     assert not result.lost
-    assert result.seconds < 100 / 2 + 4 * 60
+    assert result.seconds < count * seconds / size + 4 * 60
 
 
 @pytest.mark.slow
