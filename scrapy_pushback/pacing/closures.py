@@ -18,13 +18,15 @@ from scrapy_pushback.protocol.verdict import Answer
 # The share of failures that begin a closure, and the seconds that one may last.
 _LASTING = 0.15
 SHORTEST_CLOSURE, _LONGEST_CLOSURE = 1.0, 86400.0
+# Seconds. Runs of random failures are often alike if they are no longer than this.
+_BY_CHANCE = 5.0
 # A host that is down fails with a server error, or does not answer. It rarely blocks.
 _ODD_OUTAGE = 0.1
 # The shares of bans and of outages that last a round number of seconds.
 _ROUND_BANS, _ROUND_OUTAGES = 0.8, 0.03
 
 
-class _Run(NamedTuple):
+class _Streak(NamedTuple):
     """Failures with nothing accepted in between."""
 
     first: int
@@ -54,16 +56,17 @@ class Closures:
         )
         return as_outages * self._as_bans([run for run in runs if not run.first & strays])
 
-    def _as_bans(self, runs: list[_Run]) -> float:
+    def _as_bans(self, runs: list[_Streak]) -> float:
         """A site that bans mostly does so each time, and for as long."""
         apart = math.prod(self._share * _lasts(r.shortest, r.longest, _ROUND_BANS) for r in runs)
         if len(runs) < 2:
             return apart
         shortest, longest = max(run.shortest for run in runs), min(run.longest for run in runs)
-        return apart + self._share * _lasts(shortest, longest, _ROUND_BANS) * (shortest < longest)
+        is_one_ban = _BY_CHANCE < shortest < longest
+        return apart + self._share * _lasts(shortest, longest, _ROUND_BANS) * is_one_ban
 
 
-def _runs(sample: Sample) -> Iterator[_Run]:
+def _runs(sample: Sample) -> Iterator[_Streak]:
     accepted, failed = sample.accepted, sample.failed
     runs: defaultdict[int, list[int]] = defaultdict(list)
     for index, at in enumerate(failed):
@@ -72,7 +75,7 @@ def _runs(sample: Sample) -> Iterator[_Run]:
         if rest:
             shortest = max(failed[rest[-1]] - failed[first], SHORTEST_CLOSURE)
             longest = accepted[after] - failed[first] if after < len(accepted) else _LONGEST_CLOSURE
-            yield _Run(1 << first, sum(1 << index for index in rest), shortest, longest)
+            yield _Streak(1 << first, sum(1 << index for index in rest), shortest, longest)
 
 
 @lru_cache(maxsize=256)

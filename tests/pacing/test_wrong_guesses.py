@@ -55,14 +55,25 @@ async def test_a_host_that_never_serves_a_page_is_waited_for_if_it_names_a_wait(
     assert len((await crawl(site.urls(20), **BUDGET)).responses) == 20
 
 
-@pytest.mark.parametrize(("share", "seconds"), [(0.3, 430), slow(0.6, 900)])
-@pytest.mark.parametrize("seed", [0, slow(1), slow(2), slow(3)])
-def test_refusals_at_any_rate_are_no_limit(share, seconds, seed):
+def seconds_among_random_refusals(share, seed):
     with Web(seed) as web:
         world = World(pages(300), 300 / FREE, faults=[Flaky(share, 429)], latency=0.3)
         result = web.run(score(web, world))
     assert not result.lost
-    assert result.seconds < seconds
+    return result.seconds
+
+
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2), slow(3)])
+def test_refusals_at_any_rate_are_no_limit(seed):
+    assert seconds_among_random_refusals(0.3, seed) < 430
+
+
+@pytest.mark.slow
+def test_a_host_that_refuses_most_requests_at_random_is_crawled_to_its_end():
+    """Its longest runs of refusals look just like bans, so the time varies widely with the seed."""
+    seconds = [seconds_among_random_refusals(0.6, seed) for seed in range(4)]
+    assert sum(seconds) / len(seconds) < 750
+    assert max(seconds) < 1500
 
 
 @pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
