@@ -19,6 +19,8 @@ from scrapy_pushback.pacing.log import Log
 
 # A limit is expected to fall once in so many seconds.
 _STEADY_FOR = 2000.0
+# Seconds. A longer mean gap mostly comes from bans, or from the time between two runs.
+_LONGEST_GAP = 2.0
 # Two more fits take time, so they are made only for a rise in failures with this log-likelihood.
 _CLEAR_RISE = 2.0
 # The clearest rise may begin with a refused test of the old limit, so the next is weighed too.
@@ -30,17 +32,21 @@ def fit_latest_limit(log: Log, fit: Callable[[Log], Fit]) -> Fit:
     whole = fit(log)
     clear = [moment for rise, moment in sorted(_rises(whole), reverse=True) if rise > _CLEAR_RISE]
     best, best_evidence = whole, whole.evidence
-    # The fall must have come between one request and the next.
-    odds = (log.times[-1] - log.times[0]) / len(log.times) / _STEADY_FOR if clear else 0.0
     for moment in list(dict.fromkeys(clear))[:_MOMENTS]:
         after = fit(log.between(moment, math.inf))
         if any(after.explained):
             before = fit(log.between(whole.sample.since, moment))
-            evidence = odds * before.evidence * after.evidence
+            evidence = _odds_of_a_fall(log) * before.evidence * after.evidence
             if evidence > best_evidence:
                 best, best_evidence = after, evidence
     log.changed_at = best.sample.changed_at
     return best
+
+
+def _odds_of_a_fall(log: Log) -> float:
+    """Return the odds that the limit has fallen between one request and the next."""
+    gap = (log.times[-1] - log.times[0]) / len(log.times)
+    return min(gap, _LONGEST_GAP) / _STEADY_FOR
 
 
 def _rises(fit: Fit) -> Iterator[tuple[float, float]]:
