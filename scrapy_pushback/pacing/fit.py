@@ -93,8 +93,9 @@ class Fit:
         if sample.recent and sample.failed:
             found = _candidates(sample, latency, answer, limiters)
             self._candidates += map(self._hold_to_its_word, found) if answer.retry_after else found
-        weighed, self.evidence = self._weigh(0)
-        self.lists = [weighed]
+        weighed, evidence = self._weigh(0)
+        self.lists, self.evidence = [weighed], evidence
+        """`evidence` is how likely the answers are, by which fits are compared (changes.py)."""
         first = _likeliest(weighed)
         if first and first != self._all:
             others, given_the_first = self._weigh(first, is_second=True)

@@ -103,11 +103,6 @@ class Log:
         best = min(near, key=lambda index: abs(times[index] - sent), default=None)
         return best if best is not None and abs(times[best] - sent) < _CLOCK_ERROR else None
 
-    def failures(self, signature: str) -> list[float]:
-        """Return when the requests were sent that failed like this."""
-        code = self.code(signature)
-        return [at for at, each in zip(self.times, self.outcomes, strict=True) if each == code]
-
     def count_since(self, moment: float, refusal: str) -> int:
         """Count the requests since then, except those that failed like `refusal`."""
         first = bisect_left(self.times, moment)
