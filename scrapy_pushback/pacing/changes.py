@@ -39,7 +39,8 @@ def fit_latest_limit(log: Log, fit: Callable[[Log], Fit]) -> Fit:
             evidence = _odds_of_a_fall(log) * before.evidence * after.evidence
             if evidence > best_evidence:
                 best, best_evidence = after, evidence
-    log.changed_at = best.sample.changed_at
+    if best is not whole:
+        log.changed_at = best.sample.changed_at
     return best
 
 

@@ -232,7 +232,7 @@ def _candidates(
 
 def _sample(log: Log, signature: str) -> Sample:
     code, times, outcomes = log.code(signature), log.times, log.outcomes
-    first = bisect_left(times, log.changed_at)
+    first = bisect_left(times, log.valid_since)
     failures = [index for index in range(first, len(times)) if outcomes[index] == code]
     if len(failures) > _MOST_FAILURES:
         first = failures[-_MOST_FAILURES - 1] + 1
@@ -250,7 +250,7 @@ def _sample(log: Log, signature: str) -> Sample:
         failed_levels=bytes(log.levels[index] % REPEAT for index in failures),
         repeats=sum((log.levels[index] >= REPEAT) << n for n, index in enumerate(failures)),
         since=times[first] if 0 < first < len(times) else -math.inf,
-        changed_at=log.changed_at,
+        changed_at=log.valid_since,
     )
 
 

@@ -43,7 +43,7 @@ def _habit_of(answer: Answer) -> Habit:
 def habit_of_host(log: Log, answer: Answer, limiters: Collection[str]) -> Habit:
     """Adjust the habit of all sites by the other ways in which this host fails."""
     odds, strays = _habit_of(answer)
-    if answer.cause in limiters and log.times and log.changed_at > log.times[0]:
+    if answer.cause in limiters and log.times and log.valid_since > log.times[0]:
         odds *= _STILL_LIMITED
     if answer.names_the_rate:
         return Habit(odds, strays)

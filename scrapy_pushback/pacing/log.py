@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
@@ -29,7 +30,15 @@ class Log:
     """The open requests, itself included. `REPEAT` is added if its page had failed alike before."""
     signatures: tuple[str, ...] = ()
     changed_at: float = 0.0
-    """When the host's limit last fell. Earlier answers are no evidence of the present one."""
+    """When the host's limit last fell, or 0 if it never has."""
+
+    @property
+    def valid_since(self) -> float:
+        """Earlier answers are no evidence of the present limit.
+
+        Those of a run before the machine last started have times below 0.
+        """
+        return self.changed_at or -math.inf
 
     def add(self, now: float) -> None:
         if len(self.times) >= LONGEST:
@@ -86,7 +95,8 @@ class Log:
         """Return the log as it was at `until`, had the limit changed at `since`."""
         end = bisect_left(self.times, until)
         columns = self.times[:end], self.outcomes[:end], self.levels[:end]
-        return Log(*columns, self.signatures, max(since, self.changed_at))
+        changed_at = since if since > self.valid_since else self.changed_at
+        return Log(*columns, self.signatures, changed_at)
 
     def code(self, signature: str) -> int:
         known = signature in self.signatures

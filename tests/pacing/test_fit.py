@@ -68,3 +68,18 @@ def test_no_limiter_at_our_own_steady_pace_explains_stray_failures(rate, seed):
         log.add(now := 1000 + number / rate + chance.uniform(0, 0.002))
         log.settle(now, 1, SLOW_DOWN.cause if chance.random() < 0.04 or number == 899 else None)
     assert Fit(log, SLOW_DOWN, now, latency=0.05).refusal < 0.5
+
+
+def test_a_log_from_before_the_machine_started_is_evidence_like_any_other():
+    def fit(start):
+        log = Log()
+        for number in range(66):
+            sent = start + number // 22 * 10 + number % 22 / 8
+            log.add(sent)
+            log.settle(sent, 1, "http_429" if number % 22 >= 20 else None)
+        return Fit(log, SLOW_DOWN, start + 23, 0.05, {"http_429"})
+
+    before, after = fit(-4096.0), fit(4096.0)
+    assert len(before.sample.failed) == len(after.sample.failed) == 6
+    assert before.refusal == pytest.approx(after.refusal, abs=0.01)
+    assert before.refusal > 0.5
