@@ -90,12 +90,6 @@ class Controller(AdaptiveDelays):
         self.backoff_gap = self.paused_until = 0.0
         self.attribution.limiter, self.attribution.signatures = "", ()
 
-    def blame_the_pages(self, episode: Episode) -> None:
-        """End an episode whose failures say nothing about the host."""
-        self.episode, self.wants_control, self.backoff_gap = None, False, 0.0
-        self.attribution.found_bad_pages(episode.answer)
-        self.learned.log.excuse(episode.began, is_sure=not episode.answer.names_the_rate)
-
     def _log(self, attempt: Attempt, failure: Answer | None, now: float) -> None:
         learned = self.learned
         if not attempt.in_flight:  # Another scope's request, whose verdict this one only shares.
@@ -146,13 +140,14 @@ class Controller(AdaptiveDelays):
             self.wants_control |= attempt.is_control
         else:
             self.attribution.served(attempt)
-            episode = self.episode if is_fresh else None
-            if episode and attempt.is_control and not episode.page_was_healthy:
-                self._control_passed(episode, reaction)
-            elif episode:
+        episode = self.episode if is_fresh and not attempt.is_cached else None
+        if episode and attempt.is_control and not episode.page_was_healthy:
+            self._control_passed(episode, reaction)
+        elif is_fresh:
+            if episode:
                 self._recovered(episode, attempt, now)
-        if self.backoff_gap and is_fresh and (attempt.is_cached or not self.episode):
-            self._ease_backoff()
+            if self.backoff_gap:
+                self._ease_backoff()
         if not attempt.is_timed:
             return
         self.latency.follow(attempt, self.limits, self.concurrency)
@@ -332,7 +327,10 @@ class Controller(AdaptiveDelays):
         episode.controls_passed += 1
         self.wants_control = 1 < episode.controls_passed < CONTROLS_THAT_CLEAR_THE_HOST
         if episode.controls_passed >= CONTROLS_THAT_CLEAR_THE_HOST:
-            self.blame_the_pages(episode)
+            # The backoff stays, as the controls may have passed only for the rest that it gave.
+            self.episode = None
+            self.attribution.found_bad_pages(episode.answer)
+            self.learned.log.excuse(episode.began, is_sure=not episode.answer.names_the_rate)
             reason = "control requests are served, so the pages are at fault and not the host"
             reaction.steps.append(Step(Action.RESUME, "bad_pages", reason, self._whole_gap))
 

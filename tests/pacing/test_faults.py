@@ -172,6 +172,27 @@ async def test_a_chain_of_pages_waits_out_an_outage(web):
     assert (len(spider.responses), spider.errors) == (30, [])
 
 
+async def test_the_last_retries_of_a_page_get_as_much_rest_as_the_controls_that_passed(web):
+    # Somebody else spends the limit just before the one retry that goes between two controls.
+    limit, tries = Bucket(1.2, refusal=503), Counter()
+
+    def shared(hit):
+        tries[hit.path] += 1
+        is_taken = hit.path == "/1" and tries[hit.path] <= 3
+        return limit(hit) or (503 if is_taken else None)
+
+    class Paging(Recorder):
+        def parse(self, response):
+            super().parse(response)
+            if len(self.responses) < 5:
+                yield self.request(site.url(f"/{len(self.responses)}"))
+
+    site = web.serve(behind(shared, latency=0.1), host="shop.example.com")
+    spider = await crawl([site.url("/0")], Paging, **BUDGET)
+    assert spider.decided("resume")[0].cause == "bad_pages"
+    assert (len(spider.responses), spider.errors) == (5, [])
+
+
 @pytest.mark.parametrize(
     ("reply", "settings", "setting", "seconds"),
     [
