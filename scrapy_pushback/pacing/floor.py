@@ -12,7 +12,7 @@ down to the server, or the same setting would make us far slower than stock Scra
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # Covers the rounding of the server's clock and small differences in transit.
 _MARGIN = 0.003
@@ -26,13 +26,32 @@ _USUAL_WAY_IN = 0.04
 
 
 @dataclass(slots=True)
+class PageTimes:
+    quickest: float = math.inf
+    spread: float = 1.0
+    """The median page's time over the quickest's."""
+
+    def latest_arrival(self, sent: float, now: float) -> float:
+        """Return the latest time at which a page that is answered now can have been asked for.
+
+        Whatever it took beyond the quickest one may have been spent on the way in.
+        """
+        at_server = self.quickest * _TRUSTED_SHARE
+        return now - at_server if at_server <= now - sent else now
+
+    def move_the_median(self, seconds: float) -> None:
+        ratio = seconds / self.quickest if self.quickest else 1.0
+        self.spread = min(max(ratio, self.spread / _MEDIAN_STEP), self.spread * _MEDIAN_STEP)
+
+
+@dataclass(slots=True)
 class Floor:
     last_arrival: float = -math.inf
     likely_arrival: float = -math.inf
     """The same, if the server accounts for all the time that a usual page takes."""
-    quickest_page: float = math.inf
-    spread: float = 1.0
-    """The median page's time over the quickest's."""
+    pages: PageTimes = field(default_factory=PageTimes)
+    copies: PageTimes | None = None
+    """Those that a CDN served. Beside them, each page of the server's own would seem held up."""
 
     def due(self, robots_delay: float, delay: float = 0.0) -> float:
         due = self.last_arrival + robots_delay + _MARGIN if robots_delay else 0.0
@@ -48,22 +67,31 @@ class Floor:
             self.last_arrival = moment
 
     def latest_arrival(self, sent: float, now: float, *, is_page: bool) -> float:
-        """Return the latest time at which a request that is answered now can have arrived.
+        """Return the latest time at which a request that is answered now can have arrived."""
+        return self.pages.latest_arrival(sent, now) if is_page else now
 
-        Whatever a page took beyond the quickest one may have been spent on the way in.
-        """
-        at_server = self.quickest_page * _TRUSTED_SHARE
-        return now - at_server if is_page and at_server <= now - sent else now
-
-    def answered(self, sent: float, now: float, *, is_page: bool, is_strict: bool = True) -> None:
+    def answered(
+        self,
+        sent: float,
+        now: float,
+        *,
+        is_page: bool,
+        is_cached: bool = False,
+        is_strict: bool = True,
+    ) -> None:
         """Take in an answer. With `is_strict`, even a usual page may have been slow on its way."""
-        latest, seconds = self.latest_arrival(sent, now, is_page=is_page), now - sent
-        if is_page and seconds < self.quickest_page:
-            self.quickest_page = seconds
+        if not is_page:
+            self.arrived_by(now)
+            return
+        times = self.pages
+        if is_cached:
+            times = self.copies = self.copies or PageTimes()
+        latest, seconds = times.latest_arrival(sent, now), now - sent
+        if seconds < times.quickest:
+            times.quickest = seconds
         if is_strict or latest == now:
             self.arrived_by(latest)
             return
-        self.arrived_by(latest - self.quickest_page * (self.spread - 1) * _USUAL)
+        self.arrived_by(latest - times.quickest * (times.spread - 1) * _USUAL)
         self.last_arrival = max(self.last_arrival, latest)
-        ratio = seconds / self.quickest_page if self.quickest_page else 1.0
-        self.spread = min(max(ratio, self.spread / _MEDIAN_STEP), self.spread * _MEDIAN_STEP)
+        times.move_the_median(seconds)

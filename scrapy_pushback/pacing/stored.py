@@ -197,7 +197,9 @@ RUNNING: Fields = {
         calm_left=COUNT,
         failure_budget=optional(record(FailureBudget, _FAILURES)),
     ),
-    **_attributes("floor", quickest_page=NUMBER, spread=NUMBER, likely_arrival=TIME),
+    "quickest_page": ("floor.pages.quickest", NUMBER),
+    "spread": ("floor.pages.spread", NUMBER),
+    **_attributes("floor", likely_arrival=TIME),
     **_attributes(
         "controller",
         outer_gap=NUMBER,

@@ -83,7 +83,7 @@ class PushbackMiddleware:
         # A middleware beyond this one may have made a response, or turned it into another.
         if answer is None or answer.status != response.status:
             answer = self._tracker.judge(request, response)
-            self._tracker.stop(download, answer)
+            self._tracker.stop(download, answer, response)
         self._tracker.undo_preparation(download)
         if self._is_blocked.find():
             answer = await self._ask_spider(request, response, answer)
@@ -140,4 +140,4 @@ class PushbackMiddleware:
 
     def _downloaded(self, request: Request, response: Response) -> None:
         if download := self._tracker.get(request):
-            self._tracker.stop(download, self._tracker.judge(request, response))
+            self._tracker.stop(download, self._tracker.judge(request, response), response)

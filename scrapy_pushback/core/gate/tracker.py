@@ -13,7 +13,7 @@ from scrapy.http import Response
 
 from scrapy_pushback.core import clock
 from scrapy_pushback.core.crawl import Crawl
-from scrapy_pushback.core.gate.answers import UNRELATED, answer_in
+from scrapy_pushback.core.gate.answers import UNRELATED, answer_in, is_cdn_copy
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.gate.gate import Gate
 from scrapy_pushback.core.learning.controls import Controls
@@ -109,7 +109,7 @@ class Tracker:
                 undo(download)
             undo_overrides(download.request)
 
-    def stop(self, download: Download, answer: Answer) -> Answer:
+    def stop(self, download: Download, answer: Answer, response: Response | None = None) -> Answer:
         """Stop the clock and obey any hold, before anything else can be sent."""
         if download.answer is not None:
             return download.answer
@@ -122,13 +122,16 @@ class Tracker:
         latency = state.latency + pace.own_time(now - download.began, lag, is_page=is_page)
         request.meta["pushback_latency"] = state.latency = download.latency = latency
 
+        is_cached = is_cdn_copy(response)
         if download.budgets:
-            self._spending.answered(download, now, is_page=is_page)
+            self._spending.answered(download, now, is_page=is_page and not is_cached)
         # Through a proxy, it may be the way in that is often slow.
         is_strict = not pace.limits.delay or download.may_be_proxied
-        pace.floor.answered(download.began, now, is_page=is_page, is_strict=is_strict)
+        pace.floor.answered(
+            download.began, now, is_page=is_page, is_cached=is_cached, is_strict=is_strict
+        )
         if download.host is not pace:
-            download.host.floor.answered(download.began, now, is_page=is_page)
+            download.host.floor.answered(download.began, now, is_page=is_page, is_cached=is_cached)
         if not (download.obeyed and download.obeyed.status == answer.status):
             self.teacher.obey(download, answer)
         return answer

@@ -7,6 +7,7 @@ one keeps that between its own requests, and holds no lease meanwhile.
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
+from copy import deepcopy
 from dataclasses import replace
 
 from scrapy_pushback.pacing.pace import HostPace
@@ -24,7 +25,7 @@ class Floors:
         """When that stops binding, unless a worker that has read it confirms it."""
         self.others: Mapping[str, tuple[float, bool]] = {}
         """Each other worker's fixed delay, and whether it obeys robots.txt."""
-        self.own = replace(pace.floor)
+        self.own = deepcopy(pace.floor)
         """It counts from this worker's requests alone."""
         self.luck = 0.0
         self._obeys_robots = obeys_robots

@@ -222,7 +222,7 @@ class SharedPace(HostPace):
 
     def _waits(self) -> tuple[float, float, float, float]:
         """The facts behind the floor and the hold. Two copies of them merge in any order."""
-        return self.floor.last_arrival, self.floor.quickest_page, self.held_since, self.held_until
+        return self.floor.last_arrival, self.floor.pages.quickest, self.held_since, self.held_until
 
     def _read_state(self, state: str, now: float, reader: StateReader) -> None:
         uncertainty = reader.clock.uncertainty
@@ -246,7 +246,7 @@ class SharedPace(HostPace):
 
     def _merge_waits(self, arrival: float, quickest: float, since: float, until: float) -> None:
         self.floor.arrived_by(arrival)
-        self.floor.quickest_page = min(self.floor.quickest_page, quickest)
+        self.floor.pages.quickest = min(self.floor.pages.quickest, quickest)
         # Each clock conversion moves a hold's end a little. One that the last send has
         # already waited out must not count as new for that.
         if until > max(self.held_until, self.last_send + _INSTANT):

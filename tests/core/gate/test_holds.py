@@ -67,6 +67,14 @@ async def test_uneven_pages_hardly_lengthen_the_operators_delay(web):
     assert spider.seconds < 1.15 * 200
 
 
+async def test_a_cdns_quick_copies_do_not_lengthen_the_delay_after_other_pages(web):
+    copy, page = Reply(delay=0.02, headers={"Age": 99}), Reply(delay=0.5)
+    site = web.serve(lambda hit: page if hit.number % 3 == 0 else copy)
+    spider = await crawl(site.urls(200), DOWNLOAD_DELAY=1, CONCURRENT_REQUESTS_PER_DOMAIN=1)
+    assert min(gaps(site.hits)) >= 1
+    assert spider.seconds < 1.1 * 200
+
+
 async def test_the_sites_own_delay_holds_however_uneven_the_way_in(web):
     site = web.serve(Reply(delay=0.1), robots="User-agent: *\nCrawl-delay: 1")
     times = itertools.chain([0.001] * 4, iter(lambda: random.uniform(0.001, 0.3), None))
