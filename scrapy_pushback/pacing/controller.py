@@ -142,7 +142,7 @@ class Controller(AdaptiveDelays):
             self.attribution.served(attempt)
         episode = self.episode if is_fresh and not attempt.is_cached else None
         if episode and attempt.is_control and not episode.page_was_healthy:
-            self._control_passed(episode, reaction)
+            self._control_passed(episode, now, reaction)
         elif is_fresh:
             if episode:
                 self._recovered(episode, attempt, now)
@@ -172,6 +172,7 @@ class Controller(AdaptiveDelays):
         self._log(attempt, answer, now)
         if not attempt.is_control and (is_in_a_bad_run or self._is_the_page(attempt, answer, now)):
             self._page_failed(attempt, answer, reaction)
+            self._give_a_rest(now)
             return AtFault.PAGE
         if episode:
             if is_fresh and not attempt.is_control:
@@ -199,14 +200,13 @@ class Controller(AdaptiveDelays):
             self.attribution.evidence(answer).is_lasting = True
         log, is_in_a_bad_run = self.learned.log, answer.cause == self.attribution.bad_pages
         # A limiter counts a bad page like any other, as it did the last time. But one refusal that
-        # is logged as accepted would rule out the true limiter, so a 429 stays what it says.
-        if answer.names_the_rate:
-            if is_in_a_bad_run:
-                log.excuse(attempt.sent, is_sure=False)
-        elif is_in_a_bad_run or self.learned.guesses:
+        # is logged as accepted would rule out the true limiter, so in doubt the failure is left out.
+        if (is_in_a_bad_run or self.learned.guesses) and not answer.names_the_rate:
             log.settle(attempt.sent, attempt.in_flight)
             if attempt.failed_at is not None and attempt.failed_with == answer.cause:
                 log.settle(attempt.failed_at, 1)
+        elif is_in_a_bad_run or not answer.names_the_rate:
+            log.excuse(attempt.sent, is_sure=False)
         self.wants_control |= self.attribution.bad_run_needs_check() and self.limits.backoff
         self._back_off_mildly(attempt, answer, reaction)
 
@@ -256,14 +256,19 @@ class Controller(AdaptiveDelays):
         self, episode: Episode, attempt: Attempt, answer: Answer, now: float, reaction: Reaction
     ) -> AtFault:
         attribution, is_other = self.attribution, answer.cause != episode.signature
-        episode.count_page(attempt)
+        # A failure of another kind may be a stray error of a host that is open, until it recurs.
+        may_be_stray = is_other and attribution.pages and episode.other_failures < SEVERAL - 1
+        is_spoiled_control = attempt.is_control and may_be_stray
+        if not is_spoiled_control:
+            episode.count_page(attempt)
         if not self._is_fresh(attempt, answer):
             self._log(attempt, answer, now)
             return self._fault_in(episode)
         # A host that refuses as its limiter does is believed for a while, without a control.
         is_believed = attribution.is_believed(attempt, answer) and episode.failed_tries < SEVERAL
         if attempt.is_control:
-            episode.control_failed, episode.controls_passed = True, 0
+            if not is_spoiled_control:
+                episode.control_failed, episode.controls_passed = True, 0
         elif episode.controls_passed and not is_believed:
             self._log(attempt, answer, now)
             self.wants_control, episode.answer = True, answer
@@ -284,9 +289,9 @@ class Controller(AdaptiveDelays):
             is_early = now - episode.began < PATIENCE_WITH_STRANGERS
             self.wants_control |= is_early and self.limits.backoff and not is_believed
             episode.double_pause(self.limits.max_delay)
-        elif is_other and episode.other_failures < SEVERAL:
-            self._log(attempt, answer, now)  # It may be a stray error of a host that is open again.
-            self.wants_control = False
+        elif may_be_stray:
+            self._log(attempt, answer, now)
+            self.wants_control = attempt.is_control and self.limits.backoff
             episode.pause = max(self.backoff_gap, TUNING.shortest_pause * episode.other_failures)
         else:
             episode.answer = episode.answer if is_other else answer
@@ -323,12 +328,14 @@ class Controller(AdaptiveDelays):
         is_hosts = is_sure and self.attribution.pages and self.limits.backoff
         return AtFault.HOST if is_hosts else AtFault.UNCLEAR
 
-    def _control_passed(self, episode: Episode, reaction: Reaction) -> None:
+    def _control_passed(self, episode: Episode, now: float, reaction: Reaction) -> None:
         episode.controls_passed += 1
         self.wants_control = 1 < episode.controls_passed < CONTROLS_THAT_CLEAR_THE_HOST
         if episode.controls_passed >= CONTROLS_THAT_CLEAR_THE_HOST:
-            # The backoff stays, as the controls may have passed only for the rest that it gave.
-            self.episode = None
+            # The controls may have passed only because the backoff gave the host a rest, so the
+            # next requests get a longer one before any page is given up.
+            self.episode, self.rest, self.backoff_gap = None, 2 * self.backoff_gap, 0.0
+            self._give_a_rest(now)
             self.attribution.found_bad_pages(episode.answer)
             self.learned.log.excuse(episode.began, is_sure=not episode.answer.names_the_rate)
             reason = "control requests are served, so the pages are at fault and not the host"

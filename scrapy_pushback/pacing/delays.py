@@ -31,6 +31,8 @@ class AdaptiveDelays:
     backoff_gap: float = 0.0
     paused_at: float = -math.inf
     paused_until: float = 0.0
+    rest: float = 0.0
+    """Seconds of silence after the next failure that is put down to its page."""
     learned: LearnedLimits = field(default_factory=LearnedLimits)
     latency: LatencyDelay = field(default_factory=LatencyDelay)
     queue: ServerQueue = field(default_factory=ServerQueue)
@@ -97,6 +99,11 @@ class AdaptiveDelays:
         healthy = self._healthy_gap
         excess = (self.backoff_gap - healthy) / 2
         self.backoff_gap = healthy + excess if excess > healthy / 8 else 0.0
+
+    def _give_a_rest(self, now: float) -> None:
+        """Each is half as long as the last, so that a run of bad pages pays only for a few."""
+        self.paused_until = max(self.paused_until, now + min(self.rest, self.limits.max_delay))
+        self.rest /= 2
 
     def _pause(self, episode: Episode, answer: Answer, now: float, reaction: Reaction) -> None:
         self.paused_at = now

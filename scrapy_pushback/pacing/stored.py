@@ -204,6 +204,7 @@ RUNNING: Fields = {
         "controller",
         outer_gap=NUMBER,
         backoff_gap=NUMBER,
+        rest=NUMBER,
         paused_at=TIME,
         answered_at=TIME,
         wants_control=FLAG,

@@ -68,6 +68,16 @@ def test_random_errors_do_not_give_a_bad_page_its_retries_again(reply, seed):
     assert not result.lost
 
 
+@pytest.mark.parametrize("reply", [503, slow(403)])
+@pytest.mark.parametrize("seed", [4, 5, *map(slow, (1, 3, 6, 18, 28))])
+def test_random_errors_among_the_last_retries_of_bad_pages_teach_no_limit(reply, seed):
+    bad, strays = broken(range(5, 60, 12), reply, 60), Flaky(0.15, 500, 502, 504, RESET)
+    with Web(seed) as web:
+        result = web.run(score(web, free(60, faults=[strays], broken=bad)))
+    assert (result.lost, result.spider.decided("finding")) == (0, [])
+    assert result.seconds < 60
+
+
 @pytest.mark.parametrize("reply", [RESET, 403, slow(503)])
 @pytest.mark.parametrize("last_served", [101, slow(99), slow(100)])
 async def test_a_page_that_failed_by_chance_is_not_given_up_in_a_ban(web, reply, last_served):
