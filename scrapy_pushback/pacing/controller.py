@@ -200,7 +200,7 @@ class Controller(AdaptiveDelays):
             self.attribution.evidence(answer).is_lasting = True
         log, is_in_a_bad_run = self.learned.log, answer.cause == self.attribution.bad_pages
         # A limiter counts a bad page like any other, as it did the last time. But one refusal that
-        # is logged as accepted would rule out the true limiter, so in doubt the failure is left out.
+        # is logged as accepted would rule out the true limiter, so in doubt it is left out.
         if (is_in_a_bad_run or self.learned.guesses) and not answer.names_the_rate:
             log.settle(attempt.sent, attempt.in_flight)
             if attempt.failed_at is not None and attempt.failed_with == answer.cause:

@@ -6,8 +6,8 @@ from scrapy_pushback.core.crawl import Crawl
 from scrapy_pushback.core.gate.download import Download
 from scrapy_pushback.core.scopes.registry import utc_words
 from scrapy_pushback.pacing.budget import UNCOUNTED
-from scrapy_pushback.pacing.pace import COLD_AFTER
 from scrapy_pushback.pacing.records import Action, Step
+from scrapy_pushback.pacing.timing import COLD_AFTER
 
 # All of these are in seconds. Until its answer is in, a request that has to open a connection
 # is assumed to take this long to arrive.

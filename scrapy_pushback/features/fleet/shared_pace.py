@@ -19,9 +19,10 @@ from scrapy_pushback.features.fleet import wire
 from scrapy_pushback.features.fleet.floors import Floors
 from scrapy_pushback.features.fleet.link import FleetClock
 from scrapy_pushback.pacing.budget import Budget
-from scrapy_pushback.pacing.pace import COLD_AFTER, HostPace
+from scrapy_pushback.pacing.pace import HostPace
 from scrapy_pushback.pacing.records import Attempt, Limits, Reaction, Step
 from scrapy_pushback.pacing.stored import restore, snapshot, take_over
+from scrapy_pushback.pacing.timing import COLD_AFTER
 from scrapy_pushback.protocol.verdict import Answer, Verdict
 
 # Seconds after which a worker that has stopped asking no longer counts as crawling the host.
