@@ -172,7 +172,7 @@ class Controller(AdaptiveDelays):
         self._log(attempt, answer, now)
         if not attempt.is_control and (is_in_a_bad_run or self._is_the_page(attempt, answer, now)):
             self._page_failed(attempt, answer, reaction)
-            self._give_a_rest(now)
+            self._give_a_rest(now, reaction)
             return AtFault.PAGE
         if episode:
             if is_fresh and not attempt.is_control:
@@ -335,11 +335,11 @@ class Controller(AdaptiveDelays):
             # The controls may have passed only because the backoff gave the host a rest, so the
             # next requests get a longer one before any page is given up.
             self.episode, self.rest, self.backoff_gap = None, 2 * self.backoff_gap, 0.0
-            self._give_a_rest(now)
             self.attribution.found_bad_pages(episode.answer)
             self.learned.log.excuse(episode.began, is_sure=not episode.answer.names_the_rate)
             reason = "control requests are served, so the pages are at fault and not the host"
             reaction.steps.append(Step(Action.RESUME, "bad_pages", reason, self._whole_gap))
+            self._give_a_rest(now, reaction)
 
     def _recovered(self, episode: Episode, attempt: Attempt, now: float) -> None:
         self.episode, self.wants_control = None, False

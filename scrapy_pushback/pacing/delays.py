@@ -100,10 +100,14 @@ class AdaptiveDelays:
         excess = (self.backoff_gap - healthy) / 2
         self.backoff_gap = healthy + excess if excess > healthy / 8 else 0.0
 
-    def _give_a_rest(self, now: float) -> None:
+    def _give_a_rest(self, now: float, reaction: Reaction) -> None:
         """Each is half as long as the last, so that a run of bad pages pays only for a few."""
-        self.paused_until = max(self.paused_until, now + min(self.rest, self.limits.max_delay))
-        self.rest /= 2
+        seconds, gap = min(self.rest, self.limits.max_delay), self._whole_gap
+        self.rest = seconds / 2 if seconds > gap else 0.0
+        if seconds > gap:
+            self.paused_until = max(self.paused_until, now + seconds)
+            reason = f"the host is paused for {seconds:.2f} s, in case those pages met a limit"
+            reaction.steps.append(Step(Action.BACKOFF, "page_error", reason, gap))
 
     def _pause(self, episode: Episode, answer: Answer, now: float, reaction: Reaction) -> None:
         self.paused_at = now

@@ -200,6 +200,7 @@ async def test_the_last_retries_of_a_page_get_as_much_rest_as_the_controls_that_
     site = web.serve(behind(shared, latency=0.1), host="shop.example.com")
     spider = await crawl([site.url("/0")], Paging, **BUDGET)
     assert spider.decided("resume")[0].cause == "bad_pages"
+    assert any("met a limit" in decision.reason for decision in spider.decided("backoff"))
     assert (len(spider.responses), spider.errors) == (5, [])
 
 
