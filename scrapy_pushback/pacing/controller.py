@@ -206,7 +206,7 @@ class Controller(AdaptiveDelays):
             if attempt.failed_at is not None and attempt.failed_with == answer.cause:
                 log.settle(attempt.failed_at, 1)
         elif is_in_a_bad_run or not answer.names_the_rate:
-            log.excuse(attempt.sent, is_sure=False)
+            log.excuse(attempt.sent, answer.cause, is_sure=False)
         self.wants_control |= self.attribution.bad_run_needs_check() and self.limits.backoff
         self._back_off_mildly(attempt, answer, reaction)
 
@@ -231,7 +231,7 @@ class Controller(AdaptiveDelays):
             reaction.failed_with, reaction.repeats = attempt.failed_with, attempt.repeats - 1
         # However often a page has failed, it is not given up while healthy ones fail alike.
         is_closed = self.episode is not None and self.episode.fails_controls_like(answer)
-        reaction.may_pass = is_closed or attribution.may_pass(attempt, answer)
+        reaction.may_pass |= is_closed or attribution.may_pass(attempt, answer)
         if self.episode and attribution.pages and attribution.is_new(answer):
             reaction.retry_early = self.episode.is_tested_by(answer)
 
@@ -332,11 +332,12 @@ class Controller(AdaptiveDelays):
         episode.controls_passed += 1
         self.wants_control = 1 < episode.controls_passed < CONTROLS_THAT_CLEAR_THE_HOST
         if episode.controls_passed >= CONTROLS_THAT_CLEAR_THE_HOST:
-            # The controls may have passed only because the backoff gave the host a rest, so the
-            # next requests get a longer one before any page is given up.
-            self.episode, self.rest, self.backoff_gap = None, 2 * self.backoff_gap, 0.0
+            fit = self._fit(episode.answer, now)
+            self.rest = episode.rest_in_doubt(fit, self.backoff_gap, now)
+            self.episode, self.backoff_gap = None, 0.0
             self.attribution.found_bad_pages(episode.answer)
-            self.learned.log.excuse(episode.began, is_sure=not episode.answer.names_the_rate)
+            is_sure = not (self.rest or episode.answer.names_the_rate)
+            self.learned.log.excuse(episode.began, episode.signature, is_sure=is_sure)
             reason = "control requests are served, so the pages are at fault and not the host"
             reaction.steps.append(Step(Action.RESUME, "bad_pages", reason, self._whole_gap))
             self._give_a_rest(now, reaction)
@@ -344,7 +345,7 @@ class Controller(AdaptiveDelays):
     def _recovered(self, episode: Episode, attempt: Attempt, now: float) -> None:
         self.episode, self.wants_control = None, False
         if episode.answer.quota_is_spent or not self.limits.backoff:
-            self.learned.log.excuse(episode.began)
+            self.learned.log.excuse(episode.began, episode.signature)
             return
         if self.learned.adopt(self._fit(episode.answer, now), episode, attempt.sent, now):
             self.attribution.found_limit(episode.answer)

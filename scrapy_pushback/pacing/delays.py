@@ -105,7 +105,7 @@ class AdaptiveDelays:
         seconds, gap = min(self.rest, self.limits.max_delay), self._whole_gap
         self.rest = seconds / 2 if seconds > gap else 0.0
         if seconds > gap:
-            self.paused_until = max(self.paused_until, now + seconds)
+            self.paused_until, reaction.may_pass = max(self.paused_until, now + seconds), True
             reason = f"the host is paused for {seconds:.2f} s, in case those pages met a limit"
             reaction.steps.append(Step(Action.BACKOFF, "page_error", reason, gap))
 

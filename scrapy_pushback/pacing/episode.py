@@ -14,7 +14,9 @@ It takes two in a row because a tight limiter also accepts every second request.
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from dataclasses import dataclass
+from itertools import accumulate
 
 from scrapy_pushback.pacing.fit import Fit, Reopenings
 from scrapy_pushback.pacing.records import Attempt, Limits
@@ -31,6 +33,8 @@ _SILENCE = 10.3
 _MOST_DOUBLINGS = 8
 # So many pages that fail in a row, from all over the queue, are hardly all bad.
 _TOO_MANY_BAD_PAGES = 12
+# No page is given up at once while a limiter has this chance to be behind its failures.
+_DOUBT = 0.01
 # A try that is refused is worth this many seconds, and this share of the time waited so far.
 _PRICE_OF_A_TRY, _SHARE_OF_THE_WAIT = 2.0, 0.2
 
@@ -117,6 +121,18 @@ class Episode:
         self.hasty_tries = self.hasty_tries + 1 if pause < 2 * least else 0
         doubled = least * 2 ** min(self.hasty_tries - 2 * SEVERAL, _MOST_DOUBLINGS)
         self.pause = max(pause, least, min(doubled, limits.max_delay))
+
+    def rest_in_doubt(self, fit: Fit, gap: float, now: float) -> float:
+        """Return the pause that would end the failures, if a limiter may be behind them after all.
+
+        One can let the controls through by luck, or because they were `gap` seconds apart.
+        """
+        if fit.refusal < _DOUBT:
+            return 0.0
+        moments, chances = zip(*fit.reopenings(self.began, 0.0), strict=True)
+        is_open = list(accumulate(chances))
+        reopens = moments[bisect_left(is_open, (1 - _DOUBT) * is_open[-1])]
+        return max(2 * gap, min(reopens - now, now - self.began))
 
     def fails_controls_like(self, failure: Answer) -> bool:
         return self.control_failed and not self.controls_passed and failure.cause == self.signature

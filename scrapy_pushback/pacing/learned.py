@@ -87,7 +87,8 @@ class LearnedLimits:
             if attempt.tests >> index & 1 and guess.is_disproved_by(attempt):
                 guess.climb(now)
                 if guess.climbs == _CLIMBS_OF_A_RISE and guess.confidence > _ALL_BUT_CERTAIN:
-                    self.log.excuse(0.0, is_sure=False)  # Those refusals were the old limit's.
+                    # The refusals so far were the old limit's.
+                    self.log.excuse(0.0, guess.signature, is_sure=False)
                 self.learned_at = now
         self.guesses = tuple(g for g in self.guesses if g.limiter.kind is not Kind.NONE)
 

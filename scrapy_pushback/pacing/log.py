@@ -67,12 +67,13 @@ class Log:
         self._delete(slice(index, index + 1))
         return True
 
-    def excuse(self, since: float, *, is_sure: bool = True) -> None:
-        """Count the failures since then as accepted, or in doubt leave them out."""
+    def excuse(self, since: float, signature: str, *, is_sure: bool = True) -> None:
+        """Count such failures since then as accepted, or in doubt leave them out."""
+        code = self.code(signature)
         for index in reversed(range(bisect_left(self.times, since), len(self.times))):
-            if is_sure:
-                self.outcomes[index] = min(self.outcomes[index], ACCEPTED)
-            elif self.outcomes[index] > ACCEPTED:
+            if self.outcomes[index] == code and is_sure:
+                self.outcomes[index] = ACCEPTED
+            elif self.outcomes[index] == code:
                 self._delete(slice(index, index + 1))
 
     def merge_failures(self, since: float, signature: str) -> None:

@@ -170,15 +170,19 @@ async def test_requests_wait_out_a_ban_or_an_outage_without_using_retries(web, r
     assert result.seconds < 400 * 1.6
 
 
-async def test_a_chain_of_pages_waits_out_an_outage(web):
+async def crawl_a_chain(site, count):
     class Paging(Recorder):
         def parse(self, response):
             super().parse(response)
-            if len(self.responses) < 30:
+            if len(self.responses) < count:
                 yield self.request(site.url(f"/{len(self.responses)}"))
 
+    return await crawl([site.url("/0")], Paging, **BUDGET)
+
+
+async def test_a_chain_of_pages_waits_out_an_outage(web):
     site = web.serve(behind(Outage(2, 600, RESET), latency=0.2), host="shop.example.com")
-    spider = await crawl([site.url("/0")], Paging, **BUDGET)
+    spider = await crawl_a_chain(site, 30)
     assert (len(spider.responses), spider.errors) == (30, [])
 
 
@@ -191,17 +195,19 @@ async def test_the_last_retries_of_a_page_get_as_much_rest_as_the_controls_that_
         is_taken = hit.path == "/1" and tries[hit.path] <= 3
         return limit(hit) or (503 if is_taken else None)
 
-    class Paging(Recorder):
-        def parse(self, response):
-            super().parse(response)
-            if len(self.responses) < 5:
-                yield self.request(site.url(f"/{len(self.responses)}"))
-
-    site = web.serve(behind(shared, latency=0.1), host="shop.example.com")
-    spider = await crawl([site.url("/0")], Paging, **BUDGET)
+    spider = await crawl_a_chain(web.serve(behind(shared, latency=0.1), host="shop.example.com"), 5)
     assert spider.decided("resume")[0].cause == "bad_pages"
     assert any("met a limit" in decision.reason for decision in spider.decided("backoff"))
     assert (len(spider.responses), spider.errors) == (5, [])
+
+
+@pytest.mark.parametrize("latency", [0.02, 0.04, 0.06])
+@pytest.mark.parametrize("seconds", [1, 1.2, 1.5])
+async def test_a_window_that_has_room_for_the_controls_alone_loses_no_page(web, seconds, latency):
+    window = SlidingWindow(3, seconds, refusal=RESET)
+    site = web.serve(behind(window, latency=latency), host="shop.example.com")
+    spider = await crawl_a_chain(site, 10)
+    assert (len(spider.responses), spider.errors) == (10, [])
 
 
 @pytest.mark.parametrize(
