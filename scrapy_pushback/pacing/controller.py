@@ -172,6 +172,7 @@ class Controller(AdaptiveDelays):
         self._log(attempt, answer, now)
         if not attempt.is_control and (is_in_a_bad_run or self._is_the_page(attempt, answer, now)):
             self._page_failed(attempt, answer, reaction)
+            self.learned.put_off_tests(attempt, answer.cause, now)
             self._give_a_rest(now, reaction)
             return AtFault.PAGE
         if episode:
@@ -332,8 +333,9 @@ class Controller(AdaptiveDelays):
         episode.controls_passed += 1
         self.wants_control = 1 < episode.controls_passed < CONTROLS_THAT_CLEAR_THE_HOST
         if episode.controls_passed >= CONTROLS_THAT_CLEAR_THE_HOST:
-            fit = self._fit(episode.answer, now)
-            self.rest = episode.rest_in_doubt(fit, self.backoff_gap, now)
+            if episode.signature != self.attribution.limiter:  # A known limit spaces the retries.
+                fit = self._fit(episode.answer, now)
+                self.rest = episode.rest_in_doubt(fit, self.backoff_gap, now)
             self.episode, self.backoff_gap = None, 0.0
             self.attribution.found_bad_pages(episode.answer)
             is_sure = not (self.rest or episode.answer.names_the_rate)

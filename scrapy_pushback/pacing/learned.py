@@ -92,6 +92,13 @@ class LearnedLimits:
                 self.learned_at = now
         self.guesses = tuple(g for g in self.guesses if g.limiter.kind is not Kind.NONE)
 
+    def put_off_tests(self, attempt: Attempt, signature: str, now: float) -> None:
+        """Take in a test whose page fails just as the limiter refuses, and so showed nothing."""
+        for index, guess in enumerate(self.guesses):
+            if attempt.tests >> index & 1 and guess.signature == signature:
+                guess.untested_since = now
+                guess.begin(now)
+
     def discard(self, attempt: Attempt) -> None:
         """Take back a request that no limiter saw."""
         if attempt.in_flight and self.log.discard(attempt.sent):

@@ -224,7 +224,8 @@ async def test_the_last_retries_of_forbidden_pages_are_not_waited_out_as_a_ban(w
     result = await score(web, World(urls, 80 / 6, [ban], broken=forbidden, latency=0.05))
     silences = [later.time - hit.time for hit, later in pairwise(result.site.pages)]
     assert not result.lost
-    assert sum(each for each in silences if each > 5) < 60 * ban.count
+    assert ban.count == 1  # A forbidden page can pass no test of the limit, so it earns no ban.
+    assert sum(each for each in silences if each > 5) < 60
 
 
 async def test_a_page_that_always_refreshes_to_a_captcha_is_given_up(web):
