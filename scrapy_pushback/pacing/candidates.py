@@ -37,8 +37,9 @@ KINDS = {
     Kind.STRICT_WINDOW: 0.08,
     Kind.CONNECTIONS: 0.1,
 }
-# A limiter that is not exact is tried at so many sizes, each that much below the last.
-INEXACT_SIZES, _INEXACT_STEP = 12, 1.12
+# A limiter that is not exact is tried at so many sizes or up to twice as many, each that much below
+# the last. It may refuse little until the load is several tenths above its size.
+INEXACT_SIZES, _INEXACT_STEP, _CLEAR_EXCESS = 12, 1.12, 1.5
 STEEPNESSES = (1, 4, 16)
 # Requests a second. Limits scatter around the first by factors of the second.
 _USUAL_RATE, _RATE_SPREAD = 3.0, 4.5
@@ -132,8 +133,11 @@ def inexact_sizes(
     """
     served, ordered = sorted(served), sorted(refused)
     logs = [0.0, *accumulate(map(math.log, served))]
-    highest = ordered[len(ordered) * 3 // 4]
-    sizes = [highest * _INEXACT_STEP**-power for power in range(INEXACT_SIZES, -1, -1)]
+    # One burst can bring most of the refusals, at loads that are far above the limiter's size.
+    lowest, highest = ordered[len(ordered) // 10] / _CLEAR_EXCESS, ordered[len(ordered) * 3 // 4]
+    steps = math.ceil(math.log(highest / lowest, _INEXACT_STEP))
+    steps = min(max(steps, INEXACT_SIZES), 2 * INEXACT_SIZES)
+    sizes = [highest * _INEXACT_STEP**-power for power in range(steps, -1, -1)]
     for size, above in pairwise(sizes):
         first = bisect_right(served, size)
         overloads = len(served) - first

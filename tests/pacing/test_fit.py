@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from scrapy_pushback.pacing.candidates import inexact_sizes
 from scrapy_pushback.pacing.fit import Fit
 from scrapy_pushback.pacing.limiters import Kind
 from scrapy_pushback.pacing.log import Log
@@ -83,3 +84,17 @@ def test_a_log_from_before_the_machine_started_is_evidence_like_any_other():
     assert len(before.sample.failed) == len(after.sample.failed) == 6
     assert before.refusal == pytest.approx(after.refusal, abs=0.01)
     assert before.refusal > 0.5
+
+
+@pytest.mark.parametrize("burst", [3, 5])
+def test_a_burst_of_refusals_does_not_hide_the_low_rate_of_a_load_shedder(burst):
+    size, served, refused = 0.4, [], []
+    for load, count in ((0.6, 30), (burst, 40)):
+        served += [load] * (accepted := round(count * size / load))
+        refused += [load] * (count - accepted)
+    explaining_all = [
+        (likelihood, found)
+        for found, _, likelihood, explains, _ in inexact_sizes(served, refused, [1])
+        if explains.bit_count() == len(refused)
+    ]
+    assert max(explaining_all)[1] == pytest.approx(size, rel=0.2)
