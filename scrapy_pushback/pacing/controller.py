@@ -32,7 +32,12 @@ from functools import partial
 from scrapy_pushback.pacing.attribution import Attribution
 from scrapy_pushback.pacing.changes import fit_latest_limit
 from scrapy_pushback.pacing.delays import AdaptiveDelays
-from scrapy_pushback.pacing.episode import CONTROLS_THAT_CLEAR_THE_HOST, SEVERAL, Episode
+from scrapy_pushback.pacing.episode import (
+    CONTROLS_THAT_CLEAR_THE_HOST,
+    SEVERAL,
+    Episode,
+    KnownClosures,
+)
 from scrapy_pushback.pacing.failure_budget import PATIENCE_WITH_STRANGERS
 from scrapy_pushback.pacing.fit import Fit
 from scrapy_pushback.pacing.learned import LearnedLimits
@@ -41,7 +46,6 @@ from scrapy_pushback.pacing.tuning import TUNING
 from scrapy_pushback.protocol.verdict import FAILURES, Answer, Verdict
 
 _PAUSE_IN_DOUBT = 0.5
-_DEEP_FALL = 4  # Few limits fall by a larger factor at once.
 # A page that is refused this often while others are served is at fault, whatever the fit says.
 _MOST_REPEATS = 5
 
@@ -313,15 +317,12 @@ class Controller(AdaptiveDelays):
         return is_usual or attribution.is_the_page(attempt, answer)
 
     def _plan_pause(self, episode: Episode, fit: Fit, now: float) -> None:
-        reopenings = fit.reopenings(episode.began, self.learned.ban if episode.is_known else 0.0)
-        episode.plan_pause(fit, reopenings, self.backoff_gap, self.limits, now)
+        known = self.learned.known_closures if episode.is_known else KnownClosures()
+        episode.plan_pause(fit, known, self.backoff_gap, self.limits, now)
         is_sure = episode.control_failed or self.attribution.is_limiters(episode.answer)
         if not is_sure and episode.failed_tries < 2:
             # Until a control request has failed too, a long pause may be for two bad pages.
             episode.pause = min(episode.pause, max(self.backoff_gap, _PAUSE_IN_DOUBT))
-        elif self.learned.may_have_fallen(episode) and episode.failed_tries < 2:
-            # The fit takes a lower limit for a second and longer one, and would wait for that.
-            episode.pause = min(episode.pause, max(_DEEP_FALL * self.backoff_gap, _PAUSE_IN_DOUBT))
 
     def _fault_in(self, episode: Episode) -> AtFault:
         """A host that has never served a page may have none that it would serve."""

@@ -17,6 +17,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from scrapy_pushback.pacing.fit import Fit, Reopenings
 from scrapy_pushback.pacing.records import Attempt, Limits
@@ -26,7 +27,7 @@ from scrapy_pushback.protocol.verdict import Answer
 CONTROLS_THAT_CLEAR_THE_HOST = 3
 # Failures that are too many to be a coincidence.
 SEVERAL = 3
-# A pause for a host that has not refused before is at most this many times the time waited so far.
+# Beyond what the host is known to close for, a pause is at most this many times the wait so far.
 _GROWTH = 8
 # Seconds. This ends the commonest ban that each request starts again, which is mod_evasive's.
 _SILENCE = 10.3
@@ -37,6 +38,13 @@ _TOO_MANY_BAD_PAGES = 12
 _DOUBT = 0.01
 # A try that is refused is worth this many seconds, and this share of the time waited so far.
 _PRICE_OF_A_TRY, _SHARE_OF_THE_WAIT = 2.0, 0.2
+
+
+class KnownClosures(NamedTuple):
+    """Seconds for which the host has been found to keep us out. Any longer wait is a new guess."""
+
+    window: float = 0.0
+    ban: float = 0.0
 
 
 @dataclass(slots=True)
@@ -96,10 +104,10 @@ class Episode:
         self.pause = min(max(2 * self.pause, TUNING.shortest_pause), longest)
 
     def plan_pause(
-        self, fit: Fit, reopenings: Reopenings, gap: float, limits: Limits, now: float
+        self, fit: Fit, known: KnownClosures, gap: float, limits: Limits, now: float
     ) -> None:
         """Pause until the host is likely to accept again, and for at least `gap` seconds."""
-        elapsed = now - self.began
+        elapsed, reopenings = now - self.began, fit.reopenings(self.began, known.ban)
         is_slight = fit.sample.accepted and not self.failed_tries
         least = gap if is_slight else max(gap, TUNING.shortest_pause)
         price = _PRICE_OF_A_TRY + elapsed * _SHARE_OF_THE_WAIT
@@ -108,10 +116,10 @@ class Episode:
         if fit.lasting > 0.5 and self.answer.may_be_outage:
             # Asking again can't prolong an outage, as it can a ban.
             pause = min(pause, max(limits.max_delay / 2, elapsed / 3))
-        elif fit.lasting > 0.5 or not self.is_known:
-            pause = min(pause, max(limits.max_delay, elapsed / 2))
-        if not self.is_known:
-            pause = min(pause, _GROWTH * max(elapsed, 1.0))
+        else:
+            window = known.window if fit.lasting <= 0.5 else 0.0
+            pause = min(pause, max(limits.max_delay, elapsed / 2, window))
+        pause = min(pause, max(_GROWTH * max(elapsed, 1.0), *known))
         # A ban that each request starts again ends only in a silence, so a short one is tried.
         may_be_a_ban = fit.lasting > 0.1 and not self.answer.may_be_outage
         if may_be_a_ban and self.longest_pause < _SILENCE < 2 * pause:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from scrapy_pushback.pacing.candidates import Sample
-from scrapy_pushback.pacing.episode import Episode
+from scrapy_pushback.pacing.episode import Episode, KnownClosures
 from scrapy_pushback.pacing.fit import Fit, Weighed
 from scrapy_pushback.pacing.guess import BRIEF, Guess, Rung
 from scrapy_pushback.pacing.limiters import Kind, Limiter
@@ -26,7 +26,6 @@ _RUNGS = (0.5, 0.7, 0.85, 0.95, 0.99)
 _STEP_IN_THE_DARK = 0.05
 # Seconds. One closure that is longer may have been a bad night, and is not held against another.
 _LONG_CLOSURE = 240.0
-_LONG_CALM = 60  # Requests. Random failures often leave a shorter one.
 _ENOUGH_FOR_A_PACE = 20  # Requests.
 # A stray failure is no surprise once chance has had time for this share of one.
 _DUE = 0.3
@@ -56,6 +55,11 @@ class LearnedLimits:
         """The same for those that allow no burst, and so keep every two requests apart."""
         rates = (g.limiter for g in self.guesses if g.limiter.kind is not Kind.CONNECTIONS)
         return max((limiter.gap for limiter in rates if limiter.size < 2), default=0.0)
+
+    @property
+    def known_closures(self) -> KnownClosures:
+        windows = (guess.limiter.seconds + guess.limiter.margin for guess in self.guesses)
+        return KnownClosures(max(windows, default=0.0), self.ban)
 
     @property
     def is_above_the_fit(self) -> bool:
@@ -105,13 +109,6 @@ class LearnedLimits:
             for guess in self.guesses:
                 for rung in guess.ladder:
                     rung.limiter.refund(attempt.sent)
-
-    def may_have_fallen(self, episode: Episode) -> bool:
-        """Whether an episode began with a surprise, under a sure limit that had held for long."""
-        if episode.was_a_test or self.is_above_the_fit or not episode.is_known:
-            return False
-        calm = self.log.count_since(self.reopened_at, "")
-        return calm >= _LONG_CALM and any(guess.is_sure for guess in self.guesses)
 
     def adopt(self, fit: Fit, episode: Episode, reopened: float, now: float) -> bool:
         """Replace the guesses about a signature by a fit's. Return whether any is left."""

@@ -263,3 +263,12 @@ async def test_a_limit_that_has_fallen_is_soon_found_to_be_back(web):
     await crawl(site.urls(1500), **BUDGET)
     served = sum(105 <= hit.elapsed < 115 and hit.status == 200 for hit in site.pages)
     assert served > 2 * 4 * 10
+
+
+@pytest.mark.parametrize(("begins", "strays"), [(330, 0), slow(1300, 0.05)])
+async def test_a_closure_of_a_limited_host_is_not_waited_out_as_a_long_window(web, begins, strays):
+    faults = [Outage(begins, begins + 70, 429), Flaky(strays, 429)]
+    urls = pages(int(0.7 * begins) + 40)
+    result = await score(web, World(urls, len(urls) / 0.7, [Bucket(0.7, 3)], faults))
+    assert not result.lost
+    assert max(later.time - hit.time for hit, later in pairwise(result.site.pages)) < 70
