@@ -14,7 +14,7 @@ these answers (fit.py), and act on the reply:
 3. Once it serves a page again, it is paced by the limiter that fits (learned.py). That is a plain
    rate if the failures follow our load but no model fits, and none after an outage.
 4. The limiter is a guess, so it is tested again before it has cost much (guess.py). If it keeps
-   being refused, the fit also asks whether the limit has fallen (changes.py).
+   being refused, the fit also asks whether the limit has changed (changes.py).
 
 Apart from all this, latency sets a delay (latency.py) and a cap on open requests
 (server_queue.py). delays.py puts them together, and the parameters are in tuning.py.
@@ -123,7 +123,9 @@ class Controller(AdaptiveDelays):
     def _fit(self, answer: Answer, now: float) -> Fit:
         log, limiters = self.learned.log, {guess.signature for guess in self.learned.guesses}
         fit_to = partial(Fit, answer=answer, now=now, latency=self.latency.mean, limiters=limiters)
-        fit = fit_latest_limit(log, fit_to) if answer.cause in limiters else fit_to(log)
+        # Tests may have outgrown every guess, and so reached the limit from before a fall.
+        may_have_changed = answer.cause in {*limiters, self.attribution.limiter}
+        fit = fit_latest_limit(log, fit_to) if may_have_changed else fit_to(log)
         self.attribution.evidence(answer).chance = fit.chance
         return fit
 

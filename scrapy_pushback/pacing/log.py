@@ -76,6 +76,14 @@ class Log:
             elif self.outcomes[index] == code:
                 self._delete(slice(index, index + 1))
 
+    def take_back_fall(self, signature: str, ended: float) -> None:
+        """Leave out the refusals of a fall that has ended, and count the earlier answers again."""
+        code, first = self.code(signature), bisect_left(self.times, self.changed_at)
+        for index in reversed(range(first, bisect_left(self.times, ended))):
+            if self.outcomes[index] == code:
+                self._delete(slice(index, index + 1))
+        self.changed_at = 0.0
+
     def merge_failures(self, since: float, signature: str) -> None:
         """Put all failures since then down to one cause, as when a ban answers in its own way."""
         for index in range(bisect_left(self.times, since), len(self.times)):

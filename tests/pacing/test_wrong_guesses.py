@@ -203,6 +203,24 @@ def test_after_any_trouble_the_pace_comes_back(seed):
     assert served >= 0.9 * watched * 4 / latency
 
 
+@pytest.mark.parametrize("seed", [*range(2), *map(slow, range(2, 24))])
+def test_after_a_bad_spell_a_limited_host_is_crawled_at_its_limit_again(seed):
+    chance, rate, watched = random.Random(seed), 2, 60
+    limit = chance.choice([Bucket(rate, 5), SlidingWindow(rate, 1), FixedWindow(5 * rate, 5)])
+    spell, seconds = Flaky(chance.uniform(0.3, 0.8), 429), chance.choice([10, 20, 40])
+    begins, ends = 60, 60 + seconds
+    bound = ends + 12 * seconds + 150
+
+    def during_spell(hit):
+        return spell(hit) if begins <= hit.elapsed < ends else None
+
+    with Web(seed) as web:
+        site = web.serve(behind(during_spell, limit, latency=0.2), host=HOST, robots="")
+        web.run(crawl(site.urls(rate * (bound + watched)), stop_after=bound + watched, **BUDGET))
+    served = sum(bound <= hit.elapsed and hit.status == 200 for hit in site.pages)
+    assert served >= 0.9 * watched * rate
+
+
 def seconds_with_strays_and_a_limit_at_first(seed):
     window = SlidingWindow(16, 60, refusal=403)
     limits = [lambda hit: window(hit) if hit.elapsed < 60 else None]
