@@ -43,6 +43,17 @@ ONE_SLOW_SAVE = """
             self.state["spider"], self.pause = self, 0.5
         yield {"url": response.url}
 """
+DIES_AT_PAGE_70 = """
+    def parse(self, response):
+        if response.url.endswith("/70"):
+            import os, signal
+            os.kill(os.getpid(), signal.SIGKILL)
+        yield response.follow(response.text)
+        yield {"url": response.url}
+"""
+# Scrapy 2.14 waits 0.1 s before each callback, so a page that changes `spider.state` is saved some
+# 0.3 s after its download. The delay bounds the pages in that time, however fast the machine is.
+STEADY = {"DOWNLOAD_DELAY": 0.01}
 
 
 def kill_at(run, site, hits):
@@ -55,7 +66,7 @@ def kill_at(run, site, hits):
 def test_three_kills_lose_nothing_and_repeat_little(serve, tmp_path):
     site = serve(links(1000))
     for hits in (150, 450, 800):
-        kill_at(start(tmp_path, site.urls(1)), site, hits)
+        kill_at(start(tmp_path, site.urls(1), **STEADY), site, hits)
     run = start(tmp_path, site.urls(1)).wait()
     assert scraped(run) == set(site.urls(1000))
     assert len(site.hits) <= 1200
@@ -64,10 +75,20 @@ def test_three_kills_lose_nothing_and_repeat_little(serve, tmp_path):
     assert "WARNING" not in run.log
 
 
+@pytest.mark.slow
+def test_a_fast_crawl_is_saved_every_25_requests(serve, tmp_path):
+    site = serve(lambda hit: f"/{min(int(hit.path[1:]) + 1, 79)}")
+    start(tmp_path, site.urls(1), SPIDER + DIES_AT_PAGE_70).wait()
+    assert site.paths[-1] == "/70"
+    assert scraped(start(tmp_path, site.urls(1)).wait()) == set(site.urls(80))
+    # The page that led to a checkpoint's next request may not have ended by then.
+    assert sum(hit.attempt > 1 for hit in site.hits) <= 25 + 1
+
+
 @pytest.mark.parametrize("source", [SPIDER, SPIDER + ONE_SLOW_SAVE], ids=["plain", "one slow save"])
 def test_start_requests_are_not_repeated(serve, tmp_path, source):
     site = serve("")
-    kill_at(start(tmp_path, site.urls(300), source), site, 200)
+    kill_at(start(tmp_path, site.urls(300), source, **STEADY), site, 200)
     before = len(site.hits)
     assert scraped(start(tmp_path, site.urls(300)).wait()) == set(site.urls(300))
     # Only the pages since the last checkpoint come again, and the first ones are long done.
