@@ -32,6 +32,7 @@ _FIRST_CHECKS, _FALSE_ALARM = 12, 4
 # A block that passes comes from load, so it is far likelier than most failures to come again.
 _BLOCKS_IN_A_ROW = 0.2
 _OFTEN = 0.05
+_REPEATS_OF_A_BAD_PAGE = 2
 
 
 def is_repeat(failed_at: float | None, served_at: float) -> bool:
@@ -83,7 +84,18 @@ class Attribution:
             self.bad_pages = ""
         for evidence in self.signatures:
             evidence.score = max(0.0, evidence.score - math.log1p(evidence.chance**0.5))
-            evidence.passed += evidence.signature == attempt.failed_with
+            if evidence.signature != self.limiter:  # Those were counted when the limit reopened.
+                evidence.passed += evidence.signature == attempt.failed_with
+
+    def page_failed(self, attempt: Attempt, answer: Answer) -> None:
+        """Take in a failure that was put down to its page."""
+        evidence = self.evidence(answer)
+        if attempt.repeats >= _REPEATS_OF_A_BAD_PAGE:
+            evidence.is_lasting |= not answer.names_the_rate
+        elif self.repeats(attempt, answer) == _REPEATS_OF_A_BAD_PAGE:
+            # Its first failure may have been taken for a refusal that passed. If those stayed in
+            # the count, every bad page would earn all the others more retries.
+            evidence.passed -= answer.cause == self.limiter and evidence.passed > 1
 
     def suspects_at_once(self, attempt: Attempt, answer: Answer) -> bool:
         """Whether one failure is enough to suspect the host, however usual such failures are."""
@@ -160,10 +172,13 @@ class Attribution:
     def is_limiters(self, answer: Answer) -> bool:
         return answer.cause == self.limiter or answer.names_the_rate
 
+    def is_only_limiters(self, answer: Answer) -> bool:
+        """Whether the limiter fails requests like this, and no bad pages are known to."""
+        return self.is_limiters(answer) and not self.evidence(answer).is_lasting
+
     def is_believed(self, attempt: Attempt, answer: Answer) -> bool:
         """Whether a failure looks like the limiter's, and nothing points to its page."""
-        is_suspect = self.repeats(attempt, answer) or self.evidence(answer).is_lasting
-        return self.is_limiters(answer) and not is_suspect
+        return self.is_only_limiters(answer) and not self.repeats(attempt, answer)
 
     def is_ordinary_error(self, answer: Answer) -> bool:
         return answer.verdict is Verdict.ERROR and answer.cause != self.limiter

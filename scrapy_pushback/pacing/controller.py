@@ -187,9 +187,9 @@ class Controller(AdaptiveDelays):
         elif not (is_fresh or attribution.is_an_answer(answer)):
             return AtFault.UNCLEAR
         elif fit := self._suspicion(attempt, answer, now):
-            # A retry keeps its failure, or a bad page could pass for a limit for ever.
-            is_first = attempt.failed_at is None
-            if is_first and fit.blame > 0.5 and attribution.is_limiters(answer):
+            # Some limiter explains almost any failure of a bad page too. So a page keeps its
+            # failure, unless that is its first and the site has said that the rate is the reason.
+            if attempt.failed_at is None and fit.blame > 0.5 and answer.names_the_rate:
                 reaction.failed_with = ""
             return self._back_off(attempt, fit, now, reaction)
         self._back_off_mildly(attempt, answer, reaction)
@@ -203,8 +203,7 @@ class Controller(AdaptiveDelays):
         return not (may_be_refused and self._fit(answer, now).refusal > 0.5)
 
     def _page_failed(self, attempt: Attempt, answer: Answer, reaction: Reaction) -> None:
-        if attempt.repeats >= SEVERAL - 1 and not self.attribution.is_limiters(answer):
-            self.attribution.evidence(answer).is_lasting = True
+        self.attribution.page_failed(attempt, answer)
         log, is_in_a_bad_run = self.learned.log, answer.cause == self.attribution.bad_pages
         # A limiter counts a bad page like any other, as it did the last time. But one refusal that
         # is logged as accepted would rule out the true limiter, so in doubt it is left out.
@@ -321,7 +320,7 @@ class Controller(AdaptiveDelays):
     def _plan_pause(self, episode: Episode, fit: Fit, now: float) -> None:
         known = self.learned.known_closures if episode.is_known else KnownClosures()
         episode.plan_pause(fit, known, self.backoff_gap, self.limits, now)
-        is_sure = episode.control_failed or self.attribution.is_limiters(episode.answer)
+        is_sure = episode.control_failed or self.attribution.is_only_limiters(episode.answer)
         if not is_sure and episode.failed_tries < 2:
             # Until a control request has failed too, a long pause may be for two bad pages.
             episode.pause = min(episode.pause, max(self.backoff_gap, _PAUSE_IN_DOUBT))

@@ -361,3 +361,15 @@ def test_bad_pages_do_not_excuse_the_refusals_of_a_known_limiter(seed):
     assert not result.lost
     assert result.refused < 0.03
     assert len(result.spider.decided("control")) < len(bad)
+
+
+@pytest.mark.parametrize("reply", [503, 403])
+@pytest.mark.parametrize("seed", [0, slow(1), slow(2)])
+def test_bad_pages_that_pass_for_refusals_do_not_earn_each_other_retries(reply, seed):
+    bad, window = range(25 + seed, 200, 14), SlidingWindow(20, 10, refusal=reply)
+    world = World(pages(200), 200 / 2, [window], broken=broken(bad, reply, 200))
+    with Web(seed) as web:
+        result = web.run(score(web, world))
+    attempts = Counter(map(number_of, result.site.pages))
+    assert sum(attempts[number] for number in bad) <= 6 * len(bad)
+    assert not result.lost
