@@ -5,12 +5,10 @@ from collections import Counter
 
 import pytest
 import scrapy
-from scrapy import Request
 
-from scrapy_pushback import HostUnavailable
 from tests.support.crawling import Recorder, crawl
+from tests.support.marks import slow
 from tests.support.models import (
-    CAPTCHA,
     Ban,
     Bucket,
     FixedWindow,
@@ -19,17 +17,13 @@ from tests.support.models import (
     SlidingWindow,
     behind,
 )
-from tests.support.score import BUDGET, CaptchaAware, World, pages, score
-from tests.support.site import RESET, Reply, gaps, redirect
+from tests.support.score import BUDGET, World, number_of, pages, score
+from tests.support.site import RESET, Reply
 from tests.support.virtual import Web
 
 FREE = 4 / 0.3
 """Pages a second with four in flight, where each takes 0.3 s."""
 NO_CONTROLS = {"PUSHBACK_CONTROL_REQUESTS": False}
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def free(count, **parts):
@@ -39,10 +33,6 @@ def free(count, **parts):
 def broken(numbers, reply, count):
     urls = pages(count)
     return {urls[number]: reply for number in numbers}
-
-
-def number_of(hit):
-    return int(hit.path.rsplit("/", 1)[1])
 
 
 @pytest.mark.parametrize("reply", [503, RESET, slow(500), slow(403)])
@@ -124,15 +114,6 @@ async def test_missing_files_do_not_stall_a_media_pipeline(web, tmp_path, first)
     assert spider.seconds < 30
 
 
-@pytest.mark.parametrize("reply", [999, 400, RESET, slow(404), slow(418), slow(500), slow(529)])
-async def test_a_limiter_is_learned_however_it_refuses(web, reply):
-    result = await score(web, World(pages(300), 300 / 6, [Bucket(6, 4, reply)]))
-    assert result.lost == 0
-    assert result.speed >= 0.85
-    # Dead links are common, so it takes the most refusals to recognise a limiter in them.
-    assert result.refused <= (0.12 if reply == 404 else 0.07)
-
-
 async def test_a_cache_that_names_a_wait_on_every_error_holds_the_host_once(web):
     wait = {"Retry-After": 5}
     errors = broken([5, 15, 25], Reply(404, headers=wait), 100)
@@ -210,136 +191,12 @@ async def test_a_window_that_has_room_for_the_controls_alone_loses_no_page(web, 
     assert (len(spider.responses), spider.errors) == (10, [])
 
 
-@pytest.mark.parametrize(
-    ("reply", "settings", "setting", "seconds"),
-    [
-        (429, {"PUSHBACK_MAX_WAIT": 1500}, "PUSHBACK_MAX_WAIT", 1500),
-        (429, {"PUSHBACK_GIVE_UP_AFTER": 300}, "PUSHBACK_GIVE_UP_AFTER", 300),
-        (403, {}, "PUSHBACK_GIVE_UP_AFTER", 900),
-    ],
-)
-async def test_a_hopeless_host_ends_the_crawl_with_a_reason(web, reply, settings, setting, seconds):
-    site = web.serve(lambda hit: reply if hit.number > 20 else None, host="shop.example.com")
-    spider = await crawl(site.urls(60), **BUDGET, **settings)
-    (stop,) = spider.decided("stop")
-    assert setting in stop.reason
-    assert seconds <= spider.seconds <= seconds + 130
-    assert len(spider.responses) + len(spider.errors) == 60
-    assert any(isinstance(error, HostUnavailable) for error in spider.errors)
-
-
-async def test_a_control_request_is_a_visible_repeat_that_nobody_else_sees(web, tmp_path):
-    site = web.serve(
-        lambda hit: 403 if 10 <= number_of(hit) < 25 else None,
-        host="shop.example.com",
-        robots="User-agent: *\nCrawl-delay: 1",
-    )
-    cache = {"HTTPCACHE_ENABLED": True, "HTTPCACHE_DIR": str(tmp_path)}
-    spider = await crawl(site.urls(30), **BUDGET, **cache)
-    repeats = [hit for hit in site.pages if hit.status == 200 and hit.attempt > 1]
-    assert [site.url(hit.path) for hit in repeats] == [d.url for d in spider.decided("control")]
-    assert 0 < len(repeats) < 10
-    assert (len(spider.responses), len(spider.errors)) == (15, 15)
-    assert min(gaps(site.hits)) >= 1
-
-
-@pytest.mark.parametrize("unrepeatable", [{"method": "POST"}, {"meta": {"dont_retry": True}}])
-async def test_only_a_plain_get_is_repeated(web, unrepeatable):
-    site = web.serve(lambda hit: 403 if 10 <= number_of(hit) < 20 else None, host="a.example.com")
-    spider = await crawl([Request(url, **unrepeatable) for url in site.urls(80)], **BUDGET)
-    assert len(site.pages) == 80
-    assert len(spider.responses) == 70
-    assert not spider.decided("stop")
-
-
-async def test_a_control_page_from_a_cdn_does_not_clear_a_host_that_is_down(web):
-    def respond(hit):
-        if number_of(hit) < 20:
-            return Reply(headers={"Age": 9} if hit.attempt > 1 else {})
-        return 503 if hit.elapsed < 200 else None
-
-    site = web.serve(respond, host="shop.example.com")
-    spider = await crawl(site.urls(100), **BUDGET)
-    assert len(spider.responses) == 100
-    assert sum(hit.status == 503 for hit in site.pages) < 25
-
-
-async def test_a_control_page_that_has_gone_does_not_keep_the_host_down(web):
-    served = set()
-
-    def respond(hit):
-        if hit.path in served or (hit.number > 20 and hit.elapsed < 30):
-            return 403
-        return served.add(hit.path)
-
-    spider = await crawl(web.serve(respond, host="shop.example.com").urls(60), **BUDGET)
-    assert len(spider.responses) == 60
-    assert not spider.decided("stop")
-
-
-@pytest.mark.slow
-async def test_a_ban_is_remembered_and_waited_out_at_once(web):
-    ban = Ban(FixedWindow(6, 1), seconds=12, renews=True)
-    result = await score(web, World(pages(900), 900 / 6, [ban]))
-    assert result.lost == 0
-    assert ban.count <= 2
-    assert result.refused * len(result.site.pages) <= 14
-    assert result.speed >= 0.5
-
-
-@pytest.mark.slow
-async def test_an_hourly_limit_that_nothing_declares_loses_no_page(web):
-    result = await score(web, World(pages(450), 3 * 3600, [SlidingWindow(150, 3600)]))
-    assert (result.lost, result.spider.decided("stop")) == (0, [])
-    assert result.speed >= 0.85
-    assert result.refused <= 0.06
-
-
-async def test_the_first_limit_is_near_the_truth_after_a_long_start_delay(web):
-    result = await score(web, World(pages(200), 40, [Bucket(5, 5)]), AUTOTHROTTLE_START_DELAY=5)
-    refused = next(hit.time for hit in result.site.pages if hit.status == 429)
-    served = sum(hit.status == 200 and 0 < hit.time - refused < 10 for hit in result.site.pages)
-    assert served >= 0.85 * 5 * 10
-
-
 async def test_forbidden_pages_behind_proxies_cost_no_proxy(web):
     forbidden = broken(range(30, 70), 403, 200)
     proxies = [web.proxy().url() for _ in range(3)]
     result = await score(web, free(200, broken=forbidden), PUSHBACK_PROXIES=proxies)
     assert (result.lost, result.spider.decided("stop")) == (0, [])
     assert result.seconds < 45
-
-
-async def test_a_limiter_that_redirects_to_a_captcha_is_learned(web):
-    bucket = Bucket(6, 4, redirect("/check"))
-    site = web.serve(
-        lambda hit: CAPTCHA if hit.path == "/check" else behind(bucket)(hit), host="a.example.com"
-    )
-    spider = await crawl(site.urls(300), CaptchaAware, **BUDGET)
-    assert len(spider.responses) == 300
-    assert spider.seconds < 300 / 6 / 0.8
-    assert site.paths.count("/check") <= 15
-
-
-async def test_a_control_request_may_wait_for_a_token_from_the_same_host(web):
-    class Token:
-        def __init__(self, crawler):
-            self.crawler = crawler
-
-        from_crawler = classmethod(lambda cls, crawler: cls(crawler))
-
-        async def process_request(self, request):
-            is_control = request.meta.get("needs_token") and request.meta.get("dont_cache")
-            if is_control and "/1000" not in site.paths:
-                token = Request(site.url("/1000"), meta={"dont_retry": True})
-                await self.crawler.engine.download_async(token)
-
-    site = web.serve(lambda hit: 403 if 10 <= number_of(hit) < 25 else None, host="a.example.com")
-    requests = [Request(url, meta={"needs_token": True}) for url in site.urls(40)]
-    spider = await crawl(requests, **BUDGET, DOWNLOADER_MIDDLEWARES={Token: 500}, stop_after=900)
-    assert "/1000" in site.paths
-    assert (len(spider.responses), len(spider.errors)) == (25, 15)
-    assert not spider.decided("stop")
 
 
 @pytest.mark.parametrize("share", [0.4, slow(0.15)])

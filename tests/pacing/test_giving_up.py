@@ -4,8 +4,11 @@ import math
 
 import pytest
 
+from scrapy_pushback import HostUnavailable
 from scrapy_pushback.pacing.stops import stop_of
+from tests.support.crawling import crawl
 from tests.support.host import BLOCK, DEAD_LINK, HOP, OK, SLOW_DOWN, TIMEOUT, Host, wait
+from tests.support.score import BUDGET
 
 
 @pytest.mark.parametrize("failure", [SLOW_DOWN, TIMEOUT, BLOCK, wait(30)])
@@ -40,3 +43,21 @@ def test_time_with_nothing_to_ask_is_not_time_spent_failing():
     host.now += 5000
     host.fetch(TIMEOUT)
     assert host.pace.gives_up_at == math.inf
+
+
+@pytest.mark.parametrize(
+    ("reply", "settings", "setting", "seconds"),
+    [
+        (429, {"PUSHBACK_MAX_WAIT": 1500}, "PUSHBACK_MAX_WAIT", 1500),
+        (429, {"PUSHBACK_GIVE_UP_AFTER": 300}, "PUSHBACK_GIVE_UP_AFTER", 300),
+        (403, {}, "PUSHBACK_GIVE_UP_AFTER", 900),
+    ],
+)
+async def test_a_hopeless_host_ends_the_crawl_with_a_reason(web, reply, settings, setting, seconds):
+    site = web.serve(lambda hit: reply if hit.number > 20 else None, host="shop.example.com")
+    spider = await crawl(site.urls(60), **BUDGET, **settings)
+    (stop,) = spider.decided("stop")
+    assert setting in stop.reason
+    assert seconds <= spider.seconds <= seconds + 130
+    assert len(spider.responses) + len(spider.errors) == 60
+    assert any(isinstance(error, HostUnavailable) for error in spider.errors)

@@ -9,7 +9,10 @@ from functools import partial
 
 import pytest
 
+from tests.support.crawling import crawl
+from tests.support.marks import slow
 from tests.support.models import (
+    CAPTCHA,
     Ban,
     Bucket,
     ConnectionCap,
@@ -23,17 +26,14 @@ from tests.support.models import (
     Uniform,
     WeightedWindow,
     Workers,
+    behind,
 )
-from tests.support.score import World, pages, score
-from tests.support.site import RESET, Reply, gaps
+from tests.support.score import BUDGET, CaptchaAware, World, pages, score
+from tests.support.site import RESET, Reply, gaps, redirect
 
 WIDE = {"CONCURRENT_REQUESTS_PER_DOMAIN": 16, "AUTOTHROTTLE_TARGET_CONCURRENCY": 16}
 FREE = 4 / 0.3
 """Pages a second with four in flight, where each takes 0.3 s."""
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def world(count, rate, *limits, latency=0.03, spread=0.1, **parts):
@@ -299,3 +299,48 @@ async def test_a_rate_limit_with_several_requests_in_flight_is_not_taken_for_a_c
 async def test_a_bucket_that_names_a_wait_is_not_taken_for_chance(web):
     bucket = Bucket(4, 10, Reply(429, headers={"Retry-After": 1}))
     check(await score(web, world(600, 4, bucket)), reached=0.85, refused=0.025)
+
+
+@pytest.mark.parametrize("reply", [999, 400, RESET, slow(404), slow(418), slow(500), slow(529)])
+async def test_a_limiter_is_learned_however_it_refuses(web, reply):
+    result = await score(web, World(pages(300), 300 / 6, [Bucket(6, 4, reply)]))
+    assert result.lost == 0
+    assert result.speed >= 0.85
+    # Dead links are common, so it takes the most refusals to recognise a limiter in them.
+    assert result.refused <= (0.12 if reply == 404 else 0.07)
+
+
+async def test_a_limiter_that_redirects_to_a_captcha_is_learned(web):
+    bucket = Bucket(6, 4, redirect("/check"))
+    site = web.serve(
+        lambda hit: CAPTCHA if hit.path == "/check" else behind(bucket)(hit), host="a.example.com"
+    )
+    spider = await crawl(site.urls(300), CaptchaAware, **BUDGET)
+    assert len(spider.responses) == 300
+    assert spider.seconds < 300 / 6 / 0.8
+    assert site.paths.count("/check") <= 15
+
+
+@pytest.mark.slow
+async def test_a_ban_is_remembered_and_waited_out_at_once(web):
+    ban = Ban(FixedWindow(6, 1), seconds=12, renews=True)
+    result = await score(web, World(pages(900), 900 / 6, [ban]))
+    assert result.lost == 0
+    assert ban.count <= 2
+    assert result.refused * len(result.site.pages) <= 14
+    assert result.speed >= 0.5
+
+
+@pytest.mark.slow
+async def test_an_hourly_limit_that_nothing_declares_loses_no_page(web):
+    result = await score(web, World(pages(450), 3 * 3600, [SlidingWindow(150, 3600)]))
+    assert (result.lost, result.spider.decided("stop")) == (0, [])
+    assert result.speed >= 0.85
+    assert result.refused <= 0.06
+
+
+async def test_the_first_limit_is_near_the_truth_after_a_long_start_delay(web):
+    result = await score(web, World(pages(200), 40, [Bucket(5, 5)]), AUTOTHROTTLE_START_DELAY=5)
+    refused = next(hit.time for hit in result.site.pages if hit.status == 429)
+    served = sum(hit.status == 200 and 0 < hit.time - refused < 10 for hit in result.site.pages)
+    assert served >= 0.85 * 5 * 10

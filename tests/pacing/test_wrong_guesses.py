@@ -10,6 +10,7 @@ from scrapy import Request
 from scrapy.pipelines.files import FilesPipeline
 
 from tests.support.crawling import Recorder, crawl
+from tests.support.marks import slow
 from tests.support.models import (
     CAPTCHA,
     Ban,
@@ -20,7 +21,7 @@ from tests.support.models import (
     SlidingWindow,
     behind,
 )
-from tests.support.score import BUDGET, CaptchaAware, World, pages, score
+from tests.support.score import BUDGET, CaptchaAware, World, number_of, pages, score
 from tests.support.site import RESET, Reply, redirect
 from tests.support.virtual import Web
 from tests.support.virtual_network import REFUSED
@@ -28,14 +29,6 @@ from tests.support.virtual_network import REFUSED
 HOST = "shop.example.com"
 FREE = 4 / 0.3
 """Pages a second with four in flight, where each takes 0.3 s."""
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def number_of(hit):
-    return int(hit.path.rsplit("/", 1)[1])
 
 
 @pytest.mark.parametrize("reply", [403, REFUSED])

@@ -120,3 +120,7 @@ async def score(web, world, spider=CaptchaAware, **settings):
         site=site,
         spider=spider,
     )
+
+
+def number_of(hit):
+    return int(hit.path.rsplit("/", 1)[1])
